@@ -1,0 +1,1 @@
+"""What every recipe shares. Nothing here knows a recipe or a model."""

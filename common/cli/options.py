@@ -1,0 +1,84 @@
+"""Resolves settings: a preset, then a forked run's settings, then a TOML file, then flags."""
+
+import argparse
+import importlib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from common.config_file import checked, read_config
+from common.errors import InputError, suggest
+from common.runs import RUN_RECORD, read_record
+from common.settings import Machine, Recipe, Settings, flag
+
+M = TypeVar("M", bound=Machine)
+
+
+def recipe_of(package: str) -> Recipe:
+    recipe: Recipe = importlib.import_module(f"{package}.config").RECIPE
+    return recipe
+
+
+def training_settings(package: str, flags: list[str]) -> Settings:
+    recipe = recipe_of(package)
+    kind = type(recipe.presets[recipe.standard]())
+    given = _peek(
+        flags, ["preset", "config", "fork", "data", *(name for pair in kind.ALTERNATIVES for name in pair)]
+    )
+    files = [Path(given["config"])] if "config" in given else []
+    if "fork" in given:
+        parent = Path(given["fork"])
+        if (theirs := read_record(parent / RUN_RECORD)["recipe"]) != package:
+            raise InputError(f"--fork: {parent} is a run of {theirs}")
+        files.insert(0, parent / "config.toml")
+    layers = {str(path): read_config(path, kind) for path in files}
+
+    stated = {name: value for layer in (*layers.values(), given) for name, value in layer.items()}
+    preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
+    if preset not in recipe.presets:
+        raise InputError(f"there is no preset {preset!r}. {suggest(preset, recipe.presets)}")
+    settings = replace(recipe.presets[preset](), preset=preset)
+    for source, layer in layers.items():
+        settings = replace(_without_alternatives(settings, layer, source), **layer)
+    settings = _without_alternatives(settings, given, "the flags")
+    return parse_flags(kind, flags, f"samestep train {package.rpartition('.')[2]}", settings)
+
+
+def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None = None) -> M:
+    settings = tyro.cli(
+        kind,
+        args=flags,
+        prog=command,
+        default=default or tyro.MISSING_NONPROP,
+        console_outputs=os.environ.get("LOCAL_RANK", "0") == "0" or "TORCHELASTIC_RUN_ID" not in os.environ,
+    )
+    settings = replace(
+        settings, **{name: checked(kind, name, value, flag(name)) for name, value in vars(settings).items()}
+    )
+    settings.check()
+    return settings
+
+
+def _peek(flags: list[str], names: list[str]) -> dict[str, str]:
+    """The few flags that decide what the others start from. Their faults are for the full parse to report."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in names:
+        parser.add_argument(*{flag(name), f"--{name}"}, dest=name, nargs="?")
+    values = vars(parser.parse_known_args(flags)[0])
+    return {name: value for name, value in values.items() if value not in (None, "None")}
+
+
+def _without_alternatives(settings: Settings, layer: Mapping[str, Any], source: str) -> Settings:
+    """Clears both settings of each pair of which this layer gives one."""
+    for pair in settings.ALTERNATIVES:
+        given = [name for name in pair if layer.get(name) is not None]
+        if len(given) > 1:
+            raise InputError(f"{source}: give {flag(pair[0])} or {flag(pair[1])}, not both")
+        if given:
+            cleared: dict[str, Any] = dict.fromkeys(pair)
+            settings = replace(settings, **cleared)
+    return settings

@@ -1,0 +1,55 @@
+"""Settings as a TOML file, and the check of each value against its type."""
+
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import msgspec
+import tomli_w
+
+from common.errors import InputError, suggest
+from common.files.atomic import write_text
+from common.files.text import read_text
+from common.settings import Machine, Settings
+
+# TOML has no null. The command line spells it this way too.
+_NONE = "None"
+
+
+def write_config(path: Path, settings: Settings) -> None:
+    """Writes every lasting setting, the unset ones too, so that no preset can fill them in."""
+    values = {
+        name: _NONE if value is None else str(value.absolute()) if isinstance(value, Path) else value
+        for name, value in settings.lasting().items()
+    }
+    write_text(path, tomli_w.dumps(values))
+
+
+def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
+    try:
+        stored = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    names = [field.name for field in fields(kind) if field.name not in ("config", "fork")]
+    values = {}
+    for key, value in stored.items():
+        name = key.replace("-", "_")
+        if name not in names:
+            raise InputError(f"{path}: there is no setting {key!r}. {suggest(name, names)}")
+        if name in values:
+            raise InputError(f"{path}: {key} is set twice")
+        values[name] = checked(kind, name, None if value == _NONE else value, f"{path}: {key}")
+    return values
+
+
+def checked(kind: type[Machine], name: str, value: Any, where: str) -> Any:
+    """The value as the setting's type, and within its bounds."""
+    try:
+        return msgspec.convert(
+            value,
+            get_type_hints(kind, include_extras=True)[name],
+            dec_hook=lambda _, path: Path(path).expanduser(),
+        )
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where} can't be {value!r}. {str(error).replace('`', '')}") from None

@@ -1,0 +1,42 @@
+"""The ways in which a command ends early, each with its exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Ending(Exception):
+    """Ends the command with a message instead of a traceback."""
+
+    status = 1
+
+
+class RunFailed(Ending):
+    """Training can't go on."""
+
+
+class OutOfMemory(RunFailed):
+    """The same command goes on in smaller portions with `flags` added."""
+
+    def __init__(self, message: str, flags: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.flags = list(flags)
+
+
+class InputError(Ending):
+    """The data or the settings are wrong. The message names the file, line and cause."""
+
+    status = 2
+
+
+class Stopped(Ending):
+    """The run has saved a checkpoint and can be resumed. 75 is EX_TEMPFAIL, which schedulers retry."""
+
+    status = 75
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a mistyped name."""
+    choices = list(choices)
+    if close := get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"The choices are: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Reading what users bring, and writing so that a crash loses nothing."""

@@ -1,0 +1,78 @@
+"""Files and folders that appear whole or not at all, also after a power cut."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+def write_text(path: Path, text: str) -> None:
+    if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must stay one.
+        path.write_text(text, encoding="utf-8", newline="")
+        return
+    path = path.resolve()
+    partial = _beside(path, "partial")
+    try:
+        partial.write_text(text, encoding="utf-8", newline="")
+        _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _flush(path.parent)
+
+
+def json_line(value: Any) -> str:
+    """Strict JSON, in which NaN and infinity become null."""
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode() + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(json.loads(json_line(value)), indent=2, ensure_ascii=False) + "\n")
+
+
+def write_json_lines(path: Path, values: Iterable[Any]) -> None:
+    write_text(path, "".join(map(json_line, values)))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which then takes the place of `path`. The caller must be its only writer."""
+    partial, old = _beside(path, "partial"), _beside(path, "old")
+    recover_folder(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for entry in [*partial.rglob("*"), partial]:
+            _flush(entry)
+        if path.exists():
+            path.rename(old)
+        partial.rename(path)
+        _flush(path.parent)
+    finally:
+        recover_folder(path)
+
+
+def recover_folder(path: Path) -> None:
+    """Clears up after `new_folder`. If it was killed between its two renames, the old folder comes back."""
+    old = _beside(path, "old")
+    if old.exists() and not path.exists():
+        old.rename(path)
+    for leftover in (old, _beside(path, "partial")):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _beside(path: Path, state: str) -> Path:
+    return path.with_name(f".{path.name}.{state}")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

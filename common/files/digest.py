@@ -1,0 +1,22 @@
+"""Recognises things by content, since clusters restage files under new paths and dates."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    return digest_value([digest_file(path) for path in paths])
+
+
+def digest_value(value: Any) -> str:
+    """Of anything that JSON can hold, dataclasses included."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

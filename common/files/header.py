@@ -1,0 +1,86 @@
+"""Decides whether a table's first rows are a title, a header or already data."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from common.errors import InputError
+from common.files.delimited import Row
+
+Header = Literal["auto", "yes", "no"]
+
+_TITLE_ROWS = 10
+_SAMPLE_ROWS = 20_000
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+
+
+def column_name(name: str) -> str:
+    """A name without the differences of case and spacing that people don't mean."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
+def is_number(cell: str) -> bool:
+    """With a decimal point or a decimal comma."""
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def find_header(
+    rows: list[Row], width: int, known: Collection[str], header: Header, path: Path
+) -> int | None:
+    """The index of the header among the rows, or None. `known` holds the column names to expect."""
+    if header == "no":
+        return None
+    sample = [[cell.strip() for cell in row.cells] for row in rows[:_SAMPLE_ROWS]]
+    # A title fills one cell, where a header fills several.
+    titles = next(
+        (i for i, cells in enumerate(sample[:_TITLE_ROWS]) if sum(map(bool, cells)) >= min(width, 2)), 0
+    )
+    if header == "yes":
+        return titles
+    for index, cells in enumerate(sample[:_TITLE_ROWS]):
+        names = [column_name(cell) in known for cell in cells]
+        # Further down, one familiar word may as well be a label, such as "question".
+        enough = sum(names) >= (1 if index <= titles else 2) and index >= titles
+        if enough and not _continues(cells, sample[index + 1 :]):
+            return index
+    first, below = sample[titles], sample[titles + 1 :]
+    if _continues(first, below) or not all(map(_could_be_name, first)):
+        return None
+    if any(_is_typed(column) and cell for cell, column in _columns(first, below)):
+        return titles
+    raise InputError(
+        f"{path}, line {rows[titles].line}: can't tell whether {first} is a header or a row of data."
+        " Say which with --header yes or --header no."
+    )
+
+
+def _columns(first: list[str], below: list[list[str]]) -> list[tuple[str, list[str]]]:
+    others = [cells for cells in below if cells != first]
+    return [
+        (cell, [cells[i] for cells in others if i < len(cells) and cells[i]]) for i, cell in enumerate(first)
+    ]
+
+
+def _continues(first: list[str], below: list[list[str]]) -> bool:
+    """Whether the rows below go on like this one: numbers under a number, or the same category again."""
+    if all(cell == str(index) for index, cell in enumerate(first)) and len(first) > 1:
+        return False  # pandas' names for unnamed columns
+    return any(
+        _is_typed(column) and (cell in column or (is_number(cell) and _all_numbers(column)))
+        for cell, column in _columns(first, below)
+    )
+
+
+def _is_typed(column: list[str]) -> bool:
+    """Numbers or a few categories, among which a name stands out."""
+    return bool(column) and (_all_numbers(column) or 2 * len(set(column)) <= len(column))
+
+
+def _all_numbers(column: list[str]) -> bool:
+    return all(map(is_number, column))
+
+
+def _could_be_name(cell: str) -> bool:
+    return len(cell) <= 40 and len(cell.split()) <= 3 and not cell.endswith((".", "?", "!"))

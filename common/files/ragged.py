@@ -1,0 +1,47 @@
+"""Arrays of varying length in one memory-mapped file, which all processes of a machine share."""
+
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+
+def write_ragged(stem: Path, rows: Iterable[ArrayLike], dtype: DTypeLike) -> None:
+    """Writes row by row. The rows may differ in their first dimension only."""
+    offsets = array("q", [0])
+    values = np.empty(0, dtype)
+    with Path(f"{stem}.values").open("wb") as file:
+        for row in rows:
+            values = np.asarray(row, dtype)
+            file.write(values.tobytes())
+            offsets.append(offsets[-1] + len(values))
+    np.save(f"{stem}.offsets.npy", offsets)
+    np.save(f"{stem}.layout.npy", values[:0])
+
+
+class Ragged:
+    def __init__(self, stem: Path) -> None:
+        self._stem = stem
+        # asarray drops the memmap subclass, whose slices cost several times as much.
+        self._offsets = np.asarray(np.load(f"{stem}.offsets.npy", mmap_mode="r"))
+        self._values: NDArray[Any] = np.load(f"{stem}.layout.npy")
+        if total := int(self._offsets[-1]):
+            shape = (total, *self._values.shape[1:])
+            self._values = np.asarray(np.memmap(f"{stem}.values", self._values.dtype, "r", shape=shape))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, row: int) -> NDArray[Any]:
+        return self._values[self._offsets[row] : self._offsets[row + 1]]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self._offsets)
+
+    def __reduce__(self) -> tuple[type["Ragged"], tuple[Path]]:
+        # A spawned worker maps the file anew, instead of being sent a copy.
+        return Ragged, (self._stem,)

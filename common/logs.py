@@ -1,0 +1,56 @@
+"""Sends rank 0's messages to the console, and to the run's log file once there is one."""
+
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+SHOWN_BY_BAR = {"shown_by_bar": True}
+"""As a record's `extra`: on a terminal, the progress bar says this already."""
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.file: Path | None = None
+        # What is said while the data is read comes before the run folder does.
+        self._unfiled: deque[str] = deque(maxlen=1000)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        self._unfiled.append(f"{logging.Formatter().formatTime(record)[:19]}  {line}\n")
+        # A closed pipe or a full disk is no reason to lose the step in hand.
+        with suppress(OSError):
+            if not (getattr(record, "shown_by_bar", False) and sys.stdout.isatty()):
+                tqdm.write(line, file=sys.stdout)
+                sys.stdout.flush()
+        with suppress(OSError):
+            if self.file:
+                with self.file.open("a", encoding="utf-8") as file:
+                    file.writelines(self._unfiled)
+                self._unfiled.clear()
+
+
+_handler = _Handler()
+
+
+def start(package: str, is_main: bool) -> None:
+    """Shows what `common` and the recipe's package log."""
+    _handler.setLevel(logging.INFO if is_main else logging.ERROR)
+    for name in ("common", package):
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_handler)
+
+
+@contextmanager
+def also_to(path: Path) -> Iterator[None]:
+    _handler.file = path
+    try:
+        yield
+    finally:
+        _handler.file = None

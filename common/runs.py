@@ -1,0 +1,42 @@
+"""Finds things in a run folder. The command line uses this too, so it imports no torch."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+from common.files.atomic import write_json
+
+FORMAT = 1
+RUN_RECORD, MODEL_RECORD = "run.json", "samestep.json"
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    write_json(path, {"format": FORMAT, **record})
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(path.read_bytes()))
+        newer = record["format"] > FORMAT
+    except OSError as error:
+        raise InputError(
+            f"{path.parent} was not written by samestep: {path.name}: {error.strerror}"
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or was not written by samestep") from None
+    if newer:
+        raise InputError(f"{path} has format {record['format']}, which needs a newer samestep")
+    return record
+
+
+def model_folder(run: Path) -> Path:
+    """A run's final/, or the folder itself if it is a saved model, such as RUN/best."""
+    for folder in (run, run / "final"):
+        if (folder / MODEL_RECORD).exists():
+            return folder
+    if not (run / RUN_RECORD).exists():
+        raise InputError(f"{run} is neither a run folder nor a model that a run saved")
+    hint = f", or use {run / 'best'}" if (run / "best").exists() else ""
+    raise InputError(f"{run} has no final model yet. Finish the run{hint}.")

@@ -1,0 +1,244 @@
+"""The settings that all recipes share. A field's type says whether a resume may change it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
+
+from msgspec import Meta
+
+from common.errors import InputError
+from common.runs import RUN_RECORD
+
+_T = TypeVar("_T")
+Free = Annotated[_T, "free"]
+"""A resume may change it. A setting that is neither Free nor Once is part of the run."""
+Once = Annotated[_T, "once"]
+"""It holds for one invocation, and stays out of config.toml."""
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """Who computes, and in what portions."""
+
+    launcher: Once[Literal["auto", "python", "torchrun"]] = "auto"
+    """Who starts the processes. auto is torchrun for more than one."""
+    nproc: Once[Count | None] = None
+    """Number of processes. Default: one for each visible GPU, else one."""
+    device: Once[Literal["auto", "cpu", "cuda"]] = "auto"
+    """auto is CUDA where there is a GPU."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of the forward pass; weights stay fp32. fp16 trains with loss scaling."""
+    threads: Free[Count | None] = None
+    """CPU threads of each process. Default: its share of the cores, or 1 with --exact."""
+    workers: Free[Whole] = 0
+    """Loader processes for each rank."""
+    device_batch: Free[Count | None] = None
+    """The most rows that one device computes at a time."""
+    device_tokens: Free[Count | None] = None
+    """The most tokens, padding included, that one device computes at a time."""
+    eval_batch: Free[Count] = 64
+    """Rows in an evaluation batch, where the two limits above allow it."""
+    cache_dir: Once[Path | None] = None
+    """For prepared data. Default: $SAMESTEP_CACHE, else ~/.cache/samestep."""
+
+    def check(self) -> None:
+        """Refuses settings that contradict each other."""
+        if self.launcher == "python" and (self.nproc or 1) > 1:
+            raise InputError(f"--launcher python runs one process; --nproc {self.nproc} needs torchrun")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(Machine):
+    """Scores a trained model on labelled data."""
+
+    data: Path
+    """The data to score."""
+    out: Path | None = None
+    """A folder for results.json and predictions.jsonl. The results are printed in any case."""
+
+    def check(self) -> None:
+        super().check()
+        if self.out and (self.out / RUN_RECORD).exists():
+            raise InputError(
+                f"{self.out} is a run folder, whose own results would be lost. Choose another --out."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(Machine):
+    """Applies a trained model to new input."""
+
+    input: Path
+    """What to predict from."""
+    output: Path
+    """Where the predictions go."""
+
+    def check(self) -> None:
+        super().check()
+        if self.output.resolve() == self.input.resolve():
+            raise InputError(f"--output would overwrite the input, {self.input}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Machine):
+    """A training run. Recipes add their own settings in a subclass."""
+
+    ALTERNATIVES: ClassVar = (
+        ("epochs", "max_steps"),
+        ("global_batch", "max_tokens"),
+        ("warmup", "warmup_steps"),
+    )
+    """Giving one of a pair replaces the preset's other one."""
+
+    preset: Free[str | None] = None
+    """The settings to start from. Default: laptop, or with --data the recipe's standard preset."""
+    config: Once[Path | None] = None
+    """A TOML file of settings. It overrides the preset, and flags override it."""
+    data: Free[Path | None] = None
+    """Default: the recipe's demo. Data is recognised by its content, so it may move."""
+    out: Once[Path | None] = None
+    """The run folder. Default: under runs/, named from the settings."""
+    init_from: Free[Path | None] = None
+    """Start from this run's weights."""
+    fork: Once[Path | None] = None
+    """Go on from this run's last checkpoint and settings, in a new folder, with changes."""
+
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    """Decides the order of the data, augmentation, dropout and new weights."""
+    epochs: Count | None = None
+    """The run's length, and so the schedule's."""
+    max_steps: Count | None = None
+    """The run's length in steps, instead of --epochs."""
+    global_batch: Count | None = None
+    """Rows in a whole step, over all processes."""
+    max_tokens: Count | None = None
+    """Real tokens in a whole step, instead of --global-batch."""
+    group_by_length: bool = False
+    """Make steps of rows of like length: less padding, less random steps."""
+    drop_last: bool = False
+    """Leave out the rows of each epoch that don't fill a step."""
+    micro_batches: Count | None = None
+    """Cut each step into this many parts on any hardware, which gives the same noise."""
+    exact: bool = False
+    """The same bits on any number of processes. Needs --micro-batches."""
+    compile: bool = False
+    """Train through torch.compile."""
+
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """Neither decays norms or biases."""
+    lr: Amount = 1e-3
+    """The peak learning rate."""
+    weight_decay: Amount = 0.01
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's."""
+    eps: Amount = 1e-8
+    """AdamW's."""
+    momentum: Fraction = 0.9
+    """SGD's."""
+    clip: Amount = 1.0
+    """The largest norm of a step's gradient. 0 turns clipping off."""
+    schedule: Literal["linear", "cosine", "step", "inverse-sqrt", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup: Fraction | None = None
+    """The share of the run in which the learning rate rises."""
+    warmup_steps: Whole | None = None
+    """The warm-up in steps, instead of --warmup."""
+    milestones: tuple[Fraction, ...] = (1 / 3, 2 / 3)
+    """The shares of the run after which the step schedule drops."""
+    milestone_factor: Amount = 0.1
+    """What each drop multiplies the learning rate by."""
+
+    eval_every: Count | None = None
+    """Validate every N steps. Default: after each epoch."""
+    metric: str | None = None
+    """The validation metric that chooses best/. Default: the task's usual one."""
+    patience: Count | None = None
+    """End the run after this many validations in a row without a new best."""
+
+    save_every: Free[Count | None] = None
+    """Save a checkpoint every N steps. One is saved every 15 minutes in any case."""
+    keep: Free[Count] = 2
+    """How many checkpoints stay."""
+    log_every: Free[Count] = 10
+    """Log every N steps."""
+    trace: Free[bool] = False
+    """Record each step's rows in trace.jsonl."""
+    stop_at: Once[Count | None] = None
+    """Save and exit with 75 after this step."""
+    time_limit: Once[str | None] = None
+    """Save and exit with 75 after this time: seconds, or 45m, 12h, 2d, or H:MM:SS."""
+
+    def check(self) -> None:
+        super().check()
+        for first, second in self.ALTERNATIVES[:2]:
+            if (getattr(self, first) is None) == (getattr(self, second) is None):
+                raise InputError(f"give either {flag(first)} or {flag(second)}")
+        if self.exact and not self.micro_batches:
+            raise InputError(
+                "--exact needs --micro-batches K, because the bits depend on how a step is cut."
+                " Choose the most processes that the run should keep busy."
+            )
+        if self.exact and self.compile:
+            raise InputError(
+                "--exact refuses --compile: compiled kernels are not shown to give the same bits"
+            )
+        if self.fork and self.out and self.fork.resolve() == self.out.resolve():
+            raise InputError(f"--fork goes on in a new folder, so --out can't be {self.fork} itself")
+        if self.micro_batches and self.global_batch and self.device_batch:
+            rows = -(-self.global_batch // self.micro_batches)
+            if rows > self.device_batch:
+                raise InputError(
+                    f"--micro-batches {self.micro_batches} cuts a step into parts of about {rows} rows,"
+                    f" more than --device-batch {self.device_batch}"
+                )
+        if self.time_limit:
+            seconds(self.time_limit)
+
+    def defining(self) -> dict[str, Any]:
+        """The settings that are part of the run."""
+        values = self._without("free", "once")
+        # The order of a sum depends on the threads that share it.
+        return values | {"threads": (self.threads or 1) if self.exact else None}
+
+    def lasting(self) -> dict[str, Any]:
+        """The settings that outlast an invocation."""
+        return self._without("once")
+
+    def _without(self, *kinds: str) -> dict[str, Any]:
+        hints = get_type_hints(type(self), include_extras=True)
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not any(mark in kinds for mark in getattr(hints[name], "__metadata__", ()))
+        }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a recipe's config.py tells the command line, as `RECIPE`."""
+
+    presets: Mapping[str, Callable[[], Settings]]
+    """`laptop` is the default without --data."""
+    standard: str
+    """The default preset with --data."""
+    eval_settings: type[EvalSettings] = EvalSettings
+    predict_settings: type[PredictSettings] = PredictSettings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def seconds(duration: str) -> float:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", duration):
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if match := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", duration):
+        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+    raise InputError(f"--time-limit {duration!r} is not a duration such as 90, 45m, 12h, 2d or 1:30:00")

@@ -1,0 +1,54 @@
+"""A run's saved models: final/, and best/ as validation chooses it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from common.errors import InputError, RunFailed, suggest
+from common.files.atomic import new_folder
+from common.runs import MODEL_RECORD, read_record, write_record
+from common.training.task import Task, Validation
+
+
+def require_finite(model: nn.Module, step: int) -> None:
+    """A finite gradient can still make a weight overflow, and such a save would push out a good one."""
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise RunFailed(f"{name} is not finite after step {step}, so nothing is saved. Try a lower --lr.")
+
+
+def export(
+    folder: Path, model: nn.Module, task: Task, step: int, scores: Mapping[str, float] | None = None
+) -> None:
+    require_finite(model, step)
+    with new_folder(folder) as partial:
+        task.export(partial)
+        write_record(partial / MODEL_RECORD, {"recipe": task.recipe, "step": step, "eval": scores})
+
+
+def merit(scores: Mapping[str, float | None], validation: Validation) -> float:
+    """Higher is better. An undefined metric, such as the correlation of a constant, is the worst."""
+    if validation.metric not in scores:
+        raise InputError(f"--metric: there is no {validation.metric!r}. {suggest(validation.metric, scores)}")
+    value = scores[validation.metric]
+    if value is None or math.isnan(value):
+        return -math.inf
+    return -value if validation.lower_is_better else value
+
+
+def best_so_far(run: Path) -> dict[str, Any] | None:
+    """Read from best/ itself, which after a kill can be from a later step than the checkpoint."""
+    if not (run / "best").exists():
+        return None
+    record = read_record(run / "best" / MODEL_RECORD)
+    return {"step": record["step"], **record["eval"]}
+
+
+def export_if_best(run: Path, model: nn.Module, task: Task, step: int, scores: Mapping[str, float]) -> None:
+    assert task.validation
+    best = best_so_far(run)
+    if best is None or merit(scores, task.validation) > merit(best, task.validation):
+        export(run / "best", model, task, step, scores)

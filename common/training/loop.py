@@ -1,0 +1,166 @@
+"""The one training loop."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from torch import nn
+
+from common import logs, stopping
+from common.data import Cutter, Plan, Share
+from common.errors import InputError, Stopped
+from common.settings import Settings
+from common.training import checkpoints, exports, hardware, out_of_memory
+from common.training.evaluation import Scores, report_scores
+from common.training.optimizers import learning_rate, make_optimizer
+from common.training.planning import announce, make_plan
+from common.training.progress import Progress, restore, snapshot
+from common.training.run_folder import RunFolder
+from common.training.step import Stepper
+from common.training.task import Task
+from common.training.tracking import Tracker
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 15 * 60
+
+
+def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Path:
+    """Trains, or goes on from where the run stopped, and returns the run folder. Every rank calls this.
+
+    Raises Stopped, after saving, when a signal, `stop_at` or `time_limit` asks for it.
+    """
+    if task.validation is None and (settings.patience or settings.eval_every):
+        raise InputError("--patience and --eval-every need validation data; a test set chooses nothing")
+    plan, cutter = make_plan(task, settings, world.size)
+    run = world.on_main(lambda: RunFolder(task.recipe, settings, task.inputs))
+    if world.on_main(run.is_finished):
+        log.info("%s is finished already; its scores are in results.json", run.path)
+        return run.path
+
+    with ExitStack() as stack:
+        world.on_main(lambda: stack.enter_context(run.claimed()))
+        if world.is_main:
+            stack.enter_context(logs.also_to(run.path / "train.log"))
+        log.info("run folder %s; %s in %s", run.path, world.device.type, settings.precision)
+        announce(plan, cutter)
+
+        model.to(world.device)
+        stepper = Stepper(model, make_optimizer(model, settings), task.objective, settings, world)
+        progress, origin = restore(run.path, stepper, plan)
+        with closing(Tracker(run.path, origin, progress.step, progress.total, world)) as tracker:
+            scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker)
+        _finish(run.path, model, task, progress.step, scores, world)
+    return run.path
+
+
+def _take_steps(
+    folder: Path,
+    task: Task,
+    stepper: Stepper,
+    plan: Plan,
+    cutter: Cutter,
+    progress: Progress,
+    tracker: Tracker,
+) -> dict[str, Scores]:
+    """Runs to the end. Returns the last step's validation, which need not be scored twice."""
+    settings, world = stepper.settings, stepper.world
+
+    def out_of_patience() -> bool:
+        return settings.patience is not None and progress.validations_since_best >= settings.patience
+
+    def save() -> None:
+        exports.require_finite(stepper.model, progress.step)
+        tracker.make_durable()
+        checkpoints.save(
+            folder / "checkpoints", progress.step, snapshot(stepper, progress, plan), settings.keep
+        )
+
+    if progress.step == progress.total or out_of_patience():
+        return {}
+    if settings.stop_at and settings.stop_at <= progress.step:
+        world.on_main(save)
+        raise Stopped(f"the run is at step {progress.step} already. Leave out --stop-at to go on.")
+
+    steps = islice(plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step)
+    loader = hardware.loader_for(task.dataset, task.collate, settings.seed, settings, world.device)
+    scores: dict[str, Scores] = {}
+    saved_at = step_began = time.monotonic()
+    with closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as shares:
+        for share in shares:
+            lr = learning_rate(settings, progress.step + 1, progress.total)
+            requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS]
+            most_rows = max((len(part.draws) for part in share.micro_batches.values()), default=0)
+            with out_of_memory.explained(most_rows, settings.micro_batches, folder):
+                result = stepper.step(share, lr, requests)
+            stop_requested, save_is_due = result.requests
+            progress.advance(plan)
+            step = progress.step
+            tracker.step(step, len(share.step), time.monotonic() - step_began, result)
+            if settings.trace:
+                tracker.trace(step, _consumed_rows(share, world))
+
+            at_interval = (
+                step % settings.eval_every == 0 if settings.eval_every else progress.steps_in_epoch == 0
+            )
+            scores, summary = {}, None
+            if task.validation and (at_interval or step == progress.total):
+                scores[task.validation.name] = _validate(folder, stepper.model, task, progress, world)
+                summary = scores[task.validation.name].summary()
+
+            done = step == progress.total or out_of_patience()
+            if step == 1 or step % settings.log_every == 0 or done or summary or result.skipped:
+                tracker.record(step, share.step.epoch, lr, result, summary)
+            stop = stop_requested or step == settings.stop_at
+            if done or stop or save_is_due or (settings.save_every and step % settings.save_every == 0):
+                world.on_main(save)
+                saved_at = time.monotonic()
+            if done:
+                break
+            if stop:
+                raise Stopped(
+                    f"stopped after step {step} of {progress.total}. The same command resumes {folder}."
+                )
+            step_began = time.monotonic()
+    if progress.step < progress.total:
+        log.info(
+            "stopping early: %d validations in a row without a new best", progress.validations_since_best
+        )
+    return scores
+
+
+def _consumed_rows(share: Share, world: World) -> list[int]:
+    """As the ranks loaded them and not as planned, so that the trace can show a fault."""
+    mine = [part.draws for part in share.micro_batches.values()]
+    loaded = [draws for theirs in world.gather(mine) for draws in theirs]
+    pairs = [
+        pair for draws in loaded for pair in zip(draws.positions.tolist(), draws.rows.tolist(), strict=True)
+    ]
+    return [row for _, row in sorted(pairs)]
+
+
+def _validate(folder: Path, model: nn.Module, task: Task, progress: Progress, world: World) -> Scores:
+    assert task.validation
+    scores = task.evaluations[task.validation.name]()
+    # Rank 0's figure decides, so that no rank stops early on its own.
+    merit = world.on_main(partial(exports.merit, scores.metrics, task.validation))
+    progress.validations_since_best += 1
+    if progress.best_score is None or merit > progress.best_score:
+        progress.best_score, progress.validations_since_best = merit, 0
+        world.on_main(lambda: exports.export_if_best(folder, model, task, progress.step, scores.summary()))
+    return scores
+
+
+def _finish(
+    folder: Path, model: nn.Module, task: Task, step: int, known: dict[str, Scores], world: World
+) -> None:
+    world.on_main(lambda: exports.export(folder / "final", model, task, step))
+    scores = {name: known.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
+    results = {"step": step, "train_rows": len(task.dataset)}
+    # results.json comes last: it marks the run as finished.
+    world.on_main(lambda: report_scores(scores, folder, results | {"best": exports.best_so_far(folder)}))
+    log.info("finished after step %d; the model is in %s", step, folder / "final")

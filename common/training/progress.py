@@ -1,0 +1,124 @@
+"""Where a run stands in its plan, and how it gets back there after a stop or a fork."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.data import Plan
+from common.errors import InputError
+from common.runs import RUN_RECORD, read_record
+from common.settings import Settings
+from common.training import checkpoints
+from common.training.step import Stepper
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    """The same on every rank."""
+
+    total: int = 0
+    step: int = 0
+    epoch: int = 0
+    steps_in_epoch: int = 0
+    best_score: float | None = None
+    validations_since_best: int = 0
+
+    def advance(self, plan: Plan) -> None:
+        self.step, self.steps_in_epoch = self.step + 1, self.steps_in_epoch + 1
+        if self.steps_in_epoch == len(plan.epoch(self.epoch)):
+            self.epoch, self.steps_in_epoch = self.epoch + 1, 0
+
+    def with_length(self, settings: Settings, plan: Plan) -> "Progress":
+        """From this position to the end that the settings give, with no validation yet."""
+        ahead = sum(len(plan.epoch(number)) for number in reversed(range(self.epoch, settings.epochs or 0)))
+        total = settings.max_steps or self.step + ahead - self.steps_in_epoch
+        return Progress(total, self.step, self.epoch, self.steps_in_epoch)
+
+
+def snapshot(stepper: Stepper, progress: Progress, plan: Plan) -> dict[str, Any]:
+    return {
+        **stepper.state_dict(),
+        "progress": asdict(progress),
+        "plan": plan.identity,
+        "layout": _layout(stepper.settings, stepper.world),
+    }
+
+
+def restore(folder: Path, stepper: Stepper, plan: Plan) -> tuple[Progress, Path]:
+    """Loads the run's newest checkpoint, else the forked run's. Also returns the run that it came from."""
+    settings, world = stepper.settings, stepper.world
+    if state := world.on_main(lambda: checkpoints.load_newest(folder / "checkpoints")):
+        return _resume(state, stepper, plan), folder
+    if parent := settings.fork:
+        state = world.on_main(lambda: checkpoints.load_newest(parent / "checkpoints"))
+        if state is None:
+            raise InputError(f"--fork: {parent} has no checkpoint")
+        return _fork(state, parent, stepper, plan), parent
+    return Progress().with_length(settings, plan), folder
+
+
+def _resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
+    if changed := [name for name, value in state["plan"].items() if plan.identity[name] != value]:
+        raise InputError(
+            f"the steps are not those of the checkpoint: the data's {' and '.join(changed)} changed"
+        )
+    stepper.load_state_dict(state)
+    progress = Progress(**state["progress"])
+    log.info("resuming after step %d of %d", progress.step, progress.total)
+    before, now = state["layout"], _layout(stepper.settings, stepper.world)
+    if before["cut"] != now["cut"]:
+        log.info("steps are cut anew for this hardware: the rows stay the same, but the noise differs")
+    if stepper.settings.exact and before["platform"] != now["platform"]:
+        log.warning(
+            "the run began on %s and is now on %s, so the bits may differ",
+            before["platform"],
+            now["platform"],
+        )
+    return progress
+
+
+def _fork(state: dict[str, Any], parent: Path, stepper: Stepper, plan: Plan) -> Progress:
+    settings = stepper.settings
+    shapes = [
+        {name: t.shape for name, t in weights.items()}
+        for weights in (state["model"], stepper.model.state_dict())
+    ]
+    if misfits := [name for name in {**shapes[0], **shapes[1]} if shapes[0].get(name) != shapes[1].get(name)]:
+        raise InputError(f"--fork: the model differs from {parent}'s at {misfits[0]}. Try --init-from.")
+    if (
+        stepper.world.on_main(lambda: read_record(parent / RUN_RECORD)["settings"]["optimizer"])
+        != settings.optimizer
+    ):
+        log.info("the optimiser is another kind, so it starts afresh")
+        state["optimizer"] = {}
+    stepper.load_state_dict(state | {"bad_steps": []})
+    progress = Progress(**state["progress"])
+    if progress.steps_in_epoch and state["plan"] != plan.identity:
+        log.info("the data or the steps' size changed, so the fork begins a new epoch")
+        progress.epoch, progress.steps_in_epoch = progress.epoch + 1, 0
+    progress = progress.with_length(settings, plan)
+    if progress.total <= progress.step:
+        raise InputError(
+            f"--fork: {parent} goes on from step {progress.step}, with {progress.epoch} epochs behind it, so"
+            " nothing is left to train. Raise --epochs or --max-steps, which count from its start."
+        )
+    log.info("forking %s after step %d", parent, progress.step)
+    return progress
+
+
+def _layout(settings: Settings, world: World) -> dict[str, Any]:
+    on_gpu = world.device.type == "cuda"
+    hardware = torch.cuda.get_device_name(world.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+    cut = (
+        [settings.micro_batches]
+        if settings.micro_batches
+        else [world.size, settings.device_batch, settings.device_tokens]
+    )
+    return {"cut": cut, "platform": f"{hardware} with torch {torch.__version__}"}

@@ -1,0 +1,106 @@
+"""Claims a run folder, and refuses one that holds another run or is in use."""
+
+import fcntl
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from common.config_file import write_config
+from common.errors import InputError
+from common.files.atomic import recover_folder
+from common.files.digest import digest_value
+from common.runs import RUN_RECORD, read_record, write_record
+from common.settings import Settings, flag
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    """For rank 0, the only one that touches the folder."""
+
+    def __init__(self, recipe: str, settings: Settings, inputs: Mapping[str, str]) -> None:
+        self._settings = settings
+        self._record = {"recipe": recipe, "settings": _plain(settings.defining()), "inputs": dict(inputs)}
+        self.path = settings.out or self._default_path()
+
+    def _default_path(self) -> Path:
+        data, fork = self._settings.data, self._settings.fork
+        recipe = str(self._record["recipe"]).rpartition(".")[2]
+        tag = digest_value([self._record, fork and read_record(fork / RUN_RECORD)])[:8]
+        # The tag alone finds the run, since the data may have moved to a folder of another name.
+        if found := sorted(Path("runs").glob(f"{recipe}-*-{tag}")):
+            return found[0]
+        name = re.sub(r"[^\w-]+", "_", data.absolute().name.partition(".")[0]) if data else "demo"
+        return Path("runs") / f"{recipe}-{name}-{tag}"
+
+    def is_finished(self) -> bool:
+        """Also refuses a folder that isn't this run's. It writes nothing."""
+        if not (self.path / RUN_RECORD).exists():
+            # A run that was killed while it claimed the folder left only hidden files.
+            if self.path.is_file() or any(self.path.glob("[!.]*")):
+                raise InputError(f"{self.path} is not a run folder, and not empty. Choose another --out.")
+            return False
+        stored = read_record(self.path / RUN_RECORD)
+        finished = (self.path / "results.json").exists()
+        holds_work = finished or any(self.path.glob("checkpoints/step-*")) or (self.path / "best").exists()
+        if holds_work and (changes := self._changes_from(stored)):
+            raise InputError(
+                f"{self.path} holds a run with other data or settings:\n  " + "\n  ".join(changes) + "\n"
+                f"To go on from it with these changes, use --fork {self.path} and a new --out."
+            )
+        return finished
+
+    def _changes_from(self, stored: Mapping[str, Any]) -> list[str]:
+        if stored["recipe"] != self._record["recipe"]:
+            return [f"its recipe is {stored['recipe']}"]
+        # A setting that is newer than the run counts as having had its default.
+        now: Any = self._record["settings"]
+        defaults = {field.name: field.default for field in fields(self._settings) if field.name in now}
+        before = _plain({name: stored["settings"].get(name, default) for name, default in defaults.items()})
+        changes = [
+            f"{flag(name)} was {before[name]}, and is now {now[name]}"
+            for name in now
+            if before[name] != now[name]
+        ]
+        old: Any = stored["inputs"]
+        new: Any = self._record["inputs"]
+        return changes + [
+            f"{name} " + ("is new" if name not in old else "is missing" if name not in new else "has changed")
+            for name in {**old, **new}
+            if old.get(name) != new.get(name)
+        ]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder against other jobs, and records the run in it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"can't write to {self.path}: {error.strerror}. Choose another --out.") from None
+        with lock:
+            try:
+                # Unlike filelock's flock, this dies with the process even if a forked worker lives on.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise InputError(f"another job is running in {self.path}") from None
+            except OSError as error:
+                log.warning(
+                    "%s can't be locked (%s), so start no second job in it", self.path, error.strerror
+                )
+            write_record(self.path / RUN_RECORD, self._record)
+            write_config(self.path / "config.toml", self._settings)
+            recover_folder(self.path / "best")
+            yield
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As they come back from JSON, with lists for tuples."""
+    return dict(json.loads(msgspec.json.encode(settings, enc_hook=str)))

@@ -1,0 +1,50 @@
+"""What a recipe hands to the loop."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from common.data.shares import Collate, Indexable
+from common.training.evaluation import Scores
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss made of named terms. Each is a sum, which the step divides by its count over all ranks."""
+
+    sums: Callable[[Any, Any], Mapping[str, Tensor]]
+    """From the model and a batch, each term's sum. Never a mean: a mean of means depends on the cut."""
+    counts: Mapping[str, Callable[[Any], float]]
+    """For each term, how many rows, tokens or frames a collated batch holds."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    name: str
+    """Which of the task's evaluations chooses best/ and stops the run early."""
+    metric: str
+    lower_is_better: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    recipe: str
+    """The recipe's package, such as recipes.bert."""
+    inputs: Mapping[str, str]
+    """A digest of each thing that the run reads, under a name that does not depend on its path."""
+    dataset: Indexable
+    collate: Collate | None = None
+    lengths: ArrayLike | None = None
+    weights: ArrayLike | None = None
+    min_rows: int = 1
+    """The least that a micro-batch may hold: 2 with BatchNorm."""
+    objective: Objective
+    evaluations: Mapping[str, Callable[[], Scores]] = field(default_factory=dict)
+    """All are scored on the final model, the first as `eval`. Every rank calls them."""
+    validation: Validation | None = None
+    export: Callable[[Path], None]
+    """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""

@@ -1,0 +1,99 @@
+"""A run's log, progress bar, metrics.jsonl and trace.jsonl."""
+
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from common import logs
+from common.files.atomic import json_line, write_text
+from common.training.evaluation import describe
+from common.training.step import StepResult
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+METRICS, TRACE = "metrics.jsonl", "trace.jsonl"
+
+
+class Tracker:
+    """Writes on rank 0 only. Rates cover the steps since the last logged one, less validating and saving."""
+
+    def __init__(self, folder: Path, origin: Path, done: int, total: int, world: World) -> None:
+        """Goes on from `origin`'s records up to step `done`, so that no step appears twice."""
+        self._folder, self._total, self._writes = folder, total, world.is_main
+        for name in (METRICS, TRACE):
+            if self._writes and ((origin / name).exists() or (folder / name).exists()):
+                write_text(folder / name, "".join(_lines_up_to(origin / name, done)))
+        self._first_step, self._started = done, time.monotonic()
+        self._rows = self._steps = 0
+        self._seconds = 0.0
+        hidden = not (world.is_main and sys.stdout.isatty())
+        self._bar = tqdm(
+            total=total, initial=done, unit="step", disable=hidden, file=sys.stdout, dynamic_ncols=True
+        )
+
+    def step(self, step: int, rows: int, seconds: float, result: StepResult) -> None:
+        self._rows, self._steps, self._seconds = self._rows + rows, self._steps + 1, self._seconds + seconds
+        self._bar.set_postfix_str(f"loss {result.loss:.4f}", refresh=False)
+        self._bar.update()
+        if result.skipped:
+            log.warning("step %d is skipped: %s", step, result.skipped)
+
+    def record(
+        self, step: int, epoch: int, lr: float, result: StepResult, scores: Mapping[str, float] | None
+    ) -> None:
+        rate = self._rows / self._seconds
+        entry: dict[str, Any] = {"step": step, "epoch": epoch, "loss": result.loss, "lr": lr}
+        entry |= {"grad_norm": result.grad_norm, "rows_per_second": rate}
+        entry |= {"steps_per_second": self._steps / self._seconds}
+        optional = {
+            "terms": len(result.terms) > 1 and result.terms,
+            "skipped": result.skipped,
+            "eval": scores,
+        }
+        self._append(METRICS, entry | {name: value for name, value in optional.items() if value})
+        self._rows, self._steps, self._seconds = 0, 0, 0.0
+
+        left = (time.monotonic() - self._started) / (step - self._first_step) * (self._total - step)
+        line = f"step {step}/{self._total}  epoch {epoch}  loss {result.loss:.4f}  lr {lr:.2e}"
+        log.info("%s  %.0f rows/s  %s left", line, rate, tqdm.format_interval(left), extra=logs.SHOWN_BY_BAR)
+        if scores:
+            log.info("step %d  validation: %s", step, describe(scores))
+
+    def trace(self, step: int, rows: list[int]) -> None:
+        self._append(TRACE, {"step": step, "rows": rows})
+
+    def make_durable(self) -> None:
+        """Call this before a checkpoint, whose steps a resume will not log again."""
+        for path in (self._folder / METRICS, self._folder / TRACE):
+            if path.exists():
+                with path.open("ab") as file:
+                    os.fsync(file.fileno())
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _append(self, name: str, entry: Mapping[str, Any]) -> None:
+        if self._writes:
+            with (self._folder / name).open("a", encoding="utf-8") as file:
+                file.write(json_line(entry))
+
+
+def _lines_up_to(path: Path, step: int) -> Iterator[str]:
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            try:
+                if json.loads(line)["step"] > step:
+                    return
+            except ValueError:  # A kill cut the line short.
+                return
+            yield line

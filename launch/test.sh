@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# launch/test.sh [pytest's arguments]: runs the tests, after installing what they need into .venv.
+set -euo pipefail
+source "$(dirname "$(readlink -f "$0")")/environment.sh"
+
+use_environment test
+cd "$root"
+exec "$python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup "$@"

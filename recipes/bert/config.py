@@ -1,0 +1,72 @@
+"""The BERT recipe's settings and presets."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from common.files.header import Header
+from common.settings import Count, EvalSettings, Free, PredictSettings, Recipe, Settings, Whole
+
+Kind = Literal["classification", "multi-label", "regression"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    text_column: str | None = None
+    """The text's column, by name or by number from 1. Default: found."""
+    pair_column: str | None = None
+    """The second text's column, for pairs."""
+    header: Header = "auto"
+    """Whether CSV and TSV files start with column names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(TextOptions):
+    label_column: str | None = None
+    """The label's column, or several columns of 0 and 1 with commas between. Default: found."""
+    skip_bad_rows: bool = False
+    """Leave out and count rows without a text or label, or with the wrong number of cells."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(LabelOptions, Settings):
+    """Fine-tunes an encoder on a GLUE task's folder, a folder of train, dev and test tables, or one table."""
+
+    model: Free[str]
+    """A Hugging Face encoder, by name or folder. A folder is recognised by its content, so it may move."""
+    task: Literal["auto"] | Kind = "auto"
+    """What the labels are. Default: found from the training data."""
+    max_length: Count = 128
+    """Longer rows are cut to this many tokens."""
+    balance_classes: bool = False
+    """Draw every class equally often, with replacement."""
+    holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
+    """Validate on this share of the training rows. Default: 0.1 if there is no dev or test file."""
+    split_seed: Whole = 0
+    """Chooses the held-out rows, so that a sweep over --seed keeps them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(LabelOptions, EvalSettings):
+    """Scores a model on a labelled table, or on a folder's dev and test tables."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(TextOptions, PredictSettings):
+    """Labels a table, or a .txt file with a text a line. The output is .jsonl, .csv or .tsv."""
+
+
+def base() -> Config:
+    """BERT-base with the usual GLUE settings."""
+    return Config(model="google-bert/bert-base-uncased", lr=2e-5, global_batch=32, epochs=3, warmup=0.1)
+
+
+def laptop() -> Config:
+    """A 23-million-parameter encoder, for a CPU."""
+    return Config(
+        model="sentence-transformers/all-MiniLM-L6-v2", lr=1e-4, global_batch=32, epochs=3, warmup=0.1
+    )
+
+
+RECIPE = Recipe({"base": base, "laptop": laptop}, "base", EvalConfig, PredictConfig)

@@ -1,0 +1,132 @@
+"""Reads and tokenises a run's data once, into a memory-mapped cache."""
+
+import json
+import logging
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+import common.files
+from common.errors import InputError
+from common.files.cache import cached
+from common.files.digest import digest_files
+from common.files.ragged import Ragged, write_ragged
+from recipes.bert.config import Config, LabelOptions
+from recipes.bert.demo import demo_folder
+from recipes.bert.examples import Examples, read_examples
+from recipes.bert.labels import learn_labels
+from recipes.bert.schema import Schema
+from recipes.bert.splits import Splits, explain_missing, find_splits, hold_out
+from recipes.bert.tokens import TextDataset, digest_tokenizer, tokenise
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT = "holdout"
+_USUAL_METRICS = {"classification": "accuracy", "multi-label": "f1", "regression": "pearson"}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    schema: Schema
+    train: TextDataset
+    scored: dict[str, TextDataset]
+    """The labelled dev sets, and then the labelled test sets."""
+    validation: str | None
+    """The set that may choose a checkpoint. It is never a test set."""
+    digests: dict[str, str]
+
+
+def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Corpus:
+    data = config.data or demo_folder(config.cache_dir)
+    splits = find_splits(data)
+    if not splits.train:
+        raise explain_missing(data, "train")
+    if config.holdout and splits.dev:
+        raise InputError(f"--holdout is for data without a dev set, but {data} has {next(iter(splits.dev))}")
+    sets = {"train": splits.train, **splits.dev, **splits.test}
+    digests = {f"the {name} data": digest_files(shards) for name, shards in sets.items()}
+
+    options = [field.name for field in fields(LabelOptions)] + ["task", "holdout", "split_seed"]
+    # The code is in the key too, so that whoever changes how data is read gets no stale cache.
+    code = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *sorted(Path(common.files.__file__).parent.glob("*.py")),
+    ]
+    key = [
+        digests,
+        [getattr(config, name) for name in options],
+        max_length,
+        digest_tokenizer(tokenizer),
+        digest_files(code),
+    ]
+    folder = cached(
+        config.cache_dir, "bert", key, lambda empty: _build(empty, splits, config, tokenizer, max_length)
+    )
+
+    schema = Schema.load(folder)
+    datasets = {name: _open(folder / name) for name in json.loads((folder / "sets.json").read_text())}
+    log.info("rows: %s", ", ".join(f"{name} {len(dataset)}" for name, dataset in datasets.items()))
+    columns, labels = schema.columns, schema.labels
+    outputs = "" if labels.kind == "regression" else f" with {len(labels.names)} labels"
+    log.info("%s%s, from text %s and label %s", labels.kind, outputs, columns.texts, columns.labels)
+    validation = next((name for name in (*splits.dev, _HELD_OUT) if name in datasets), None)
+    if validation is None:
+        log.info("there is no dev set, so no best/ is chosen; --holdout 0.1 makes one from the training rows")
+    return Corpus(schema, datasets.pop("train"), datasets, validation, digests)
+
+
+def _build(
+    folder: Path, splits: Splits, config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int
+) -> None:
+    task = None if config.task == "auto" else config.task
+    train = read_examples(splits.train, config, multi_label=task == "multi-label")
+    labels = learn_labels(train, task)
+    schema = Schema(
+        train.columns, labels, max_length, "matthews" if train.cola else _USUAL_METRICS[labels.kind]
+    )
+    # From here on the columns are known by name, and a test file may lack the label's.
+    others = read_scored(
+        splits, replace(config, text_column=None, pair_column=None, label_column=None), schema
+    )
+    targets = labels.encode(train)
+    held = np.zeros(len(targets), dtype=bool)
+    if config.holdout or not others:
+        held = hold_out(targets, config.holdout or 0.1, config.split_seed)
+
+    sets = {"train": (train, targets, ~held)} | ({_HELD_OUT: (train, targets, held)} if held.any() else {})
+    sets |= {
+        name: (other, labels.encode(other), np.ones(len(other.texts), bool)) for name, other in others.items()
+    }
+    for name, (examples, their_targets, chosen) in sets.items():
+        texts = [examples.texts[row] for row in np.flatnonzero(chosen)]
+        write_ragged(folder / name, tokenise(tokenizer, texts, max_length, name), np.int32)
+        np.save(folder / f"{name}.targets.npy", their_targets[chosen])
+        np.save(folder / f"{name}.lines.npy", np.array(examples.lines)[chosen])
+    schema.save(folder)
+    (folder / "sets.json").write_text(json.dumps(list(sets)))
+
+
+def read_scored(splits: Splits, options: LabelOptions, schema: Schema) -> dict[str, Examples]:
+    """The dev sets, and those test sets that have labels."""
+    scored = {}
+    for name, shards in (splits.dev | splits.test).items():
+        multi_label = schema.labels.kind == "multi-label"
+        examples = read_examples(
+            shards, options, schema.columns, may_be_unlabelled=name in splits.test, multi_label=multi_label
+        )
+        if examples.columns.labels:
+            scored[name] = examples
+        else:
+            log.warning("%s has no labels, so it is not scored; samestep predict labels it", shards[0].name)
+    return scored
+
+
+def _open(stem: Path) -> TextDataset:
+    def mapped(part: str) -> NDArray[Any]:
+        return np.asarray(np.load(f"{stem}.{part}.npy", mmap_mode="r"))
+
+    return TextDataset(Ragged(stem), mapped("targets"), mapped("lines"))

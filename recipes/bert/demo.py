@@ -1,0 +1,110 @@
+"""A demo set: messages to a shop, generated from model-written, model-labelled phrases.
+
+It shows that training works, and is no benchmark. The dev set uses only phrases that training never sees.
+"""
+
+import csv
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from common.data import Purpose, key
+from common.data.order import permute
+from common.files.cache import cached
+
+_PHRASES = {
+    "delivery": [
+        "where is the {} that I ordered",
+        "my {} still has not arrived",
+        "when will the {} be delivered",
+        "the tracking page for my {} has not moved in days",
+        "has the {} been shipped yet",
+        "the courier never came with my {}",
+        "I have waited two weeks for the {}",
+        "how long until my {} gets here",
+        "the parcel with the {} seems lost in the post",
+    ],
+    "damage": [
+        "the {} arrived broken",
+        "there is a crack in my new {}",
+        "my {} stopped working after a day",
+        "the {} came out of the box scratched",
+        "a piece has snapped off the {}",
+        "the {} is faulty",
+        "something is wrong with the {}, it is bent",
+        "my {} is falling apart already",
+        "the {} has a big dent in its side",
+    ],
+    "billing": [
+        "I was charged twice for the {}",
+        "my card was declined when I paid for the {}",
+        "the invoice for the {} shows the wrong amount",
+        "can I pay for the {} in instalments",
+        "I need a receipt for the {}",
+        "the discount was not taken off the price of the {}",
+        "why is there an extra fee on the {}",
+        "you took too much money for my {}",
+        "the payment for the {} will not go through",
+    ],
+    "cancel": [
+        "please cancel my order for the {}",
+        "I no longer want the {}",
+        "I ordered the {} by mistake",
+        "do not send the {} after all",
+        "I have changed my mind about the {}",
+        "take the {} off my order",
+        "how do I call off the purchase of the {}",
+        "stop my order, I do not need the {}",
+        "I would like to withdraw my order of the {}",
+    ],
+    "stock": [
+        "is the {} in stock",
+        "when will the {} be available again",
+        "do you sell the {} in blue",
+        "the {} is sold out, will you get more",
+        "does your shop carry a larger {}",
+        "tell me when the {} is back on the shelves",
+        "how many of the {} do you have left",
+        "can I still buy the {} anywhere",
+        "will you restock the {} soon",
+    ],
+    "praise": [
+        "I love my new {}",
+        "the {} is even better than I hoped",
+        "what a wonderful {}",
+        "I am very happy with the {}",
+        "the {} works perfectly",
+        "five stars for this {}",
+        "the best {} that I have ever owned",
+        "I am delighted with the {}",
+        "this {} is excellent value",
+    ],
+}
+_THINGS = ["kettle", "lamp", "bicycle", "keyboard", "chair", "camera", "suitcase", "blender", "watch", "tent"]
+_FRAMES = ["{}.", "Hello, {}.", "Good morning, {}.", "Dear team, {}. Regards.", "Hi there, {}. Thanks."]
+_TRAIN_PHRASES = 7
+_ROWS_PER_PHRASE = 20
+
+
+def demo_folder(cache_dir: Path | None) -> Path:
+    return cached(
+        cache_dir, "bert-demo", [_PHRASES, _THINGS, _FRAMES, _TRAIN_PHRASES, _ROWS_PER_PHRASE], _write
+    )
+
+
+def _write(folder: Path) -> None:
+    settings = list(product(_THINGS, _FRAMES))
+    rows: dict[str, list[tuple[str, str]]] = {"train": [], "dev": []}
+    for number, (label, phrases) in enumerate(_PHRASES.items()):
+        for index, phrase in enumerate(phrases):
+            for choice in permute(
+                np.arange(_ROWS_PER_PHRASE), len(settings), key(0, Purpose.SPLIT, number, index)
+            ):
+                thing, frame = settings[choice]
+                rows["train" if index < _TRAIN_PHRASES else "dev"].append(
+                    (frame.format(phrase.format(thing)), label)
+                )
+    for name, content in rows.items():
+        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("text", "label"), *content])

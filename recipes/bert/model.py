@@ -1,0 +1,123 @@
+"""Loads and saves the encoder through transformers."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+)
+
+from common.errors import InputError
+from common.files.digest import digest_files
+from recipes.bert.labels import Labels
+from recipes.bert.schema import Schema
+
+log = logging.getLogger(__name__)
+
+# Each rank would print a table of the weights that a new head lacks.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi-label": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+class Pretrained:
+    """A model's name on the Hugging Face hub, or its folder."""
+
+    def __init__(self, source: str | Path) -> None:
+        self.source, self._folder = str(source), Path(source)
+        if not self._folder.is_dir() and (self.source.startswith((".", "/")) or self._folder.exists()):
+            raise InputError(f"--model {source} is not a folder")
+        # Weights are fetched last. With them at hand, asking the hub would only cost seconds on every rank.
+        with self._loading():
+            self._offline = self._folder.is_dir() or any(
+                isinstance(try_to_load_from_cache(self.source, name), str)
+                for name in ("model.safetensors", "pytorch_model.bin")
+            )
+            self._config = AutoConfig.from_pretrained(self.source, local_files_only=self._offline)
+            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                self.source, local_files_only=self._offline
+            )
+        # Without its files, transformers makes a tokenizer to which every word is unknown.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise InputError(f"{source} has no tokenizer files")
+        if self.tokenizer.pad_token_id is None:
+            raise InputError(f"{source} is not an encoder: its tokenizer has no padding token")
+
+    def identity(self) -> str:
+        if not self._folder.is_dir():
+            return self.source
+        return digest_files(sorted(path for path in self._folder.glob("[!.]*") if path.is_file()))
+
+    def fitting_length(self, wanted: int) -> int:
+        most = min(
+            self.tokenizer.model_max_length,
+            max(getattr(self._config, "max_position_embeddings", 0), 0) or wanted,
+        )
+        if wanted > most:
+            log.warning(
+                "%s takes at most %d tokens, so that replaces --max-length %d", self.source, most, wanted
+            )
+        if wanted <= (special := self.tokenizer.num_special_tokens_to_add(pair=True)):
+            raise InputError(f"--max-length {wanted} leaves no room for text beside {special} special tokens")
+        return int(min(wanted, most))
+
+    def classifier(self, labels: Labels) -> Any:
+        """The encoder with a head for these labels: its own if it has one for them, else a new one."""
+        names = dict(enumerate(labels.names))
+        with self._loading():
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self.source,
+                id2label=names,
+                label2id={name: index for index, name in names.items()},
+                problem_type=_PROBLEM_TYPES[labels.kind],
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                local_files_only=self._offline,
+            )
+        encoder = f"{model.base_model_prefix}."
+        unloaded = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+        if lacking := sorted(name for name in unloaded if name.startswith(encoder) and "pooler" not in name):
+            raise InputError(
+                f"{self.source} has no fitting weights for {len(lacking)} tensors, such as {lacking[0]}"
+            )
+        # A head of the right size for other labels would load without a word.
+        if self._config.id2label != names and not unloaded:
+            fresh = AutoModelForSequenceClassification.from_config(
+                model.config, dtype=torch.float32
+            ).state_dict()
+            model.load_state_dict(
+                {name: fresh[name] for name in fresh if not name.startswith(encoder)}, strict=False
+            )
+        return model.train()
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(
+                f"can't load the model {self.source}: {str(error).strip().splitlines()[0]}\n"
+                "--model takes a name on the Hugging Face hub, or a folder that save_pretrained wrote."
+            ) from None
+
+
+def save_model(folder: Path, model: Any, tokenizer: PreTrainedTokenizerBase, schema: Schema) -> None:
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    schema.save(folder)

@@ -1,0 +1,98 @@
+"""`samestep eval` and `samestep predict`: a saved model on other data."""
+
+import csv
+import io
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.errors import InputError
+from common.files.atomic import write_json_lines, write_text
+from common.files.text import read_text, split_lines
+from common.training import report_scores
+from common.world import World
+from recipes.bert.config import EvalConfig, PredictConfig
+from recipes.bert.data import read_scored
+from recipes.bert.examples import Examples, read_examples
+from recipes.bert.model import Pretrained
+from recipes.bert.schema import Schema
+from recipes.bert.scoring import compute_logits, describe_predictions, score
+from recipes.bert.splits import explain_missing, find_splits
+from recipes.bert.tokens import Collator, TextDataset, tokenise
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
+    schema, splits = Schema.load(folder), find_splits(config.data)
+    if config.data.is_dir():
+        sets = read_scored(splits, config, schema)
+    else:
+        multi_label = schema.labels.kind == "multi-label"
+        sets = {"eval": read_examples([config.data], config, schema.columns, multi_label=multi_label)}
+    if not sets:
+        raise explain_missing(config.data, "labelled dev or test")
+
+    pretrained = Pretrained(folder)
+    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    scores = {}
+    for name, examples in sets.items():
+        dataset = _dataset(name, examples, schema.labels.encode(examples), pretrained, schema)
+        scores[name] = score(model, dataset, schema.labels, collate, config, world)
+    world.on_main(lambda: report_scores(scores, config.out))
+
+
+def predict(folder: Path, config: PredictConfig, world: World) -> None:
+    schema = Schema.load(folder)
+    if config.input.name.lower().endswith((".txt", ".txt.gz")):
+        examples = _read_lines(config.input, schema)
+    else:
+        examples = read_examples([config.input], config, schema.columns)
+
+    pretrained = Pretrained(folder)
+    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    dataset = _dataset(config.input.name, examples, np.zeros(len(examples.texts)), pretrained, schema)
+    rows = describe_predictions(
+        compute_logits(model, dataset, collate, config, world), dataset, schema.labels
+    )
+    world.on_main(lambda: _write(config.output, rows))
+    log.info("wrote %d predictions to %s", len(rows), config.output)
+
+
+def _dataset(
+    name: str, examples: Examples, targets: NDArray[Any], pretrained: Pretrained, schema: Schema
+) -> TextDataset:
+    tokens = list(tokenise(pretrained.tokenizer, examples.texts, schema.max_length, name))
+    return TextDataset(tokens, targets, np.array(examples.lines))
+
+
+def _read_lines(path: Path, schema: Schema) -> Examples:
+    """Empty lines count too, so that the output lines up with the input."""
+    examples, sides = Examples(schema.columns), len(schema.columns.texts)
+    for number, line in enumerate(split_lines(read_text(path)), 1):
+        texts = line.split("\t") if sides > 1 else [line]
+        if len(texts) != sides:
+            raise InputError(f"{path}, line {number}: the model takes two texts with a tab between them")
+        examples.texts.append([text.strip() for text in texts])
+        examples.lines.append(number)
+    if not examples.texts:
+        raise InputError(f"{path} has no lines")
+    return examples
+
+
+def _write(path: Path, rows: list[dict[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
+    if delimiter is None:
+        write_json_lines(path, rows)
+        return
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows(
+        ["|".join(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows
+    )
+    write_text(path, text.getvalue())

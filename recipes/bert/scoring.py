@@ -1,0 +1,97 @@
+"""The loss, predictions and metrics of each kind of task."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from common.settings import Machine
+from common.training import Scores, predict_rows
+from common.world import World
+from recipes.bert.config import Kind
+from recipes.bert.labels import Labels
+from recipes.bert.tokens import Collator, TextDataset
+
+METRICS: dict[Kind, tuple[str, ...]] = {
+    "classification": ("loss", "accuracy", "f1", "matthews"),
+    "multi-label": ("loss", "accuracy", "f1", "f1_macro"),
+    "regression": ("loss", "pearson", "spearman"),
+}
+
+
+def loss_sum(logits: Tensor, targets: Tensor, kind: Kind) -> Tensor:
+    """Summed over rows."""
+    if kind == "classification":
+        return functional.cross_entropy(logits.float(), targets, reduction="sum")
+    loss = functional.mse_loss if kind == "regression" else functional.binary_cross_entropy_with_logits
+    return loss(logits.float(), targets, reduction="sum") / targets.shape[1]
+
+
+def compute_logits(
+    model: Any, dataset: TextDataset, collate: Collator, machine: Machine, world: World
+) -> Tensor:
+    def forward(model: Any, batch: dict[str, Any]) -> Any:
+        return model(**batch["inputs"]).logits.float().cpu().numpy()
+
+    rows = predict_rows(model, forward, dataset, machine, world, collate=collate, lengths=dataset.lengths)
+    return torch.from_numpy(np.stack(rows))
+
+
+def decide(logits: Tensor, kind: Kind) -> NDArray[Any]:
+    """Predictions in the form of targets."""
+    return (
+        logits if kind == "regression" else logits > 0 if kind == "multi-label" else logits.argmax(dim=1)
+    ).numpy()
+
+
+def describe_predictions(logits: Tensor, dataset: TextDataset, labels: Labels) -> list[dict[str, Any]]:
+    decided = decide(logits, labels.kind)
+    rows = [
+        {"line": int(line), "prediction": labels.decode(row)}
+        for line, row in zip(dataset.lines, decided, strict=True)
+    ]
+    if labels.kind == "classification":
+        for row, confidence in zip(rows, logits.softmax(dim=1).amax(dim=1).tolist(), strict=True):
+            row["confidence"] = round(confidence, 4)
+    return rows
+
+
+def score(
+    model: Any, dataset: TextDataset, labels: Labels, collate: Collator, machine: Machine, world: World
+) -> Scores:
+    logits = compute_logits(model, dataset, collate, machine, world)
+    loss = loss_sum(logits, torch.tensor(dataset.targets), labels.kind).item() / len(dataset)
+    metrics = world.on_main(lambda: compute_metrics(decide(logits, labels.kind), dataset.targets, labels))
+    rows = zip(describe_predictions(logits, dataset, labels), dataset.targets, strict=True)
+    return Scores({"loss": loss, **metrics}, [row | {"label": labels.decode(target)} for row, target in rows])
+
+
+def compute_metrics(predicted: NDArray[Any], targets: NDArray[Any], labels: Labels) -> dict[str, float]:
+    # These take seconds to import, which only rank 0 needs to spend, and not before the first step.
+    from scipy import stats
+    from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+
+    # They warn of a constant prediction or an absent class, which the figures show anyway.
+    with warnings.catch_warnings(action="ignore"):
+        if labels.kind == "regression":
+            pair = predicted[:, 0].astype(float), targets[:, 0].astype(float)
+            correlations = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
+            return {
+                name: float(of(*pair).statistic) if len(targets) > 1 else math.nan
+                for name, of in correlations.items()
+            }
+        metrics = {"accuracy": accuracy_score(targets, predicted)}
+        if labels.kind == "multi-label":
+            metrics["f1"] = f1_score(targets, predicted, average="micro")
+            metrics["f1_macro"] = f1_score(targets, predicted, average="macro")
+        else:
+            metrics["f1"] = f1_score(
+                targets, predicted, average="binary" if len(labels.names) == 2 else "macro"
+            )
+            metrics["matthews"] = matthews_corrcoef(targets, predicted)
+    return {name: float(value) for name, value in metrics.items()}
