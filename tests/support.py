@@ -1,0 +1,113 @@
+"""Starts real ranks and real commands for the tests, and reads what they leave."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from common.files.digest import digest_file
+from common.world import DistributedWorld, World
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is not in ../shared/data")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+# Ranks are forked from a server that has done the slow imports, so that one starts in milliseconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch._inductor.config", "common.training", "pytest"]
+)
+
+
+def on_ranks(size, function, *arguments):
+    """Each rank's `function(*arguments, world)`, from `size` processes joined by Gloo."""
+    with tempfile.TemporaryDirectory() as folder:
+        pools = [ProcessPoolExecutor(1, _CONTEXT) for _ in range(size)]
+        try:
+            futures = [
+                pool.submit(_as_rank, rank, size, folder, function, arguments)
+                for rank, pool in enumerate(pools)
+            ]
+            return [future.result(timeout=180) for future in futures]
+        finally:
+            for pool in pools:
+                for process in list(pool._processes.values()):
+                    process.kill()
+                pool.shutdown()
+
+
+def _as_rank(rank, size, folder, function, arguments):
+    multiprocessing.set_start_method("fork", force=True)
+    if size == 1:
+        return function(*arguments, World(torch.device("cpu")))
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    return function(*arguments, DistributedWorld(torch.device("cpu"), rank))
+
+
+def start(*command, gpu=False, env=None, **options):
+    """Starts a command with the toy recipe importable, in a process group of its own."""
+    environment = os.environ | {
+        "SAMESTEP_PYTHON": sys.executable,
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}",
+    }
+    environment |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    return subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, **options)
+
+
+def finish(process, status=0):
+    """The output of a started command, which must exit with `status`."""
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def run(*command, status=0, **options):
+    return finish(start(*command, **options), status)
+
+
+def samestep(*arguments, **options):
+    return run(sys.executable, "-P", "-m", "common.cli", *arguments, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def losses(run_folder):
+    return [entry["loss"] for entry in lines(run_folder / "metrics.jsonl")]
+
+
+def results(run_folder):
+    return json.loads((run_folder / "results.json").read_text())
+
+
+def weights_hash(run_folder, which="final"):
+    return digest_file(run_folder / which / "model.safetensors")
+
+
+def contents(folder):
+    """Enough to show that nothing in a folder was touched."""
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")
+    }
