@@ -1,0 +1,243 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from common.cli.options import training_settings
+from common.errors import InputError
+from recipes.bert.data import load_corpus
+from recipes.bert.model import Pretrained
+from support import SHARED, needs_shared
+from toy.encoder import colour_rows, write_colours, write_csv
+
+
+@pytest.fixture(scope="module")
+def tokenizer(encoder):
+    return Pretrained(encoder).tokenizer
+
+
+@pytest.fixture
+def load(tokenizer):
+    def load(data, *flags):
+        return load_corpus(training_settings("recipes.bert", ["--data", str(data), *flags]), tokenizer, 128)
+
+    return load
+
+
+def sizes(corpus):
+    return {"train": len(corpus.train)} | {name: len(dataset) for name, dataset in corpus.scored.items()}
+
+
+def labels_of(corpus):
+    return [corpus.schema.labels.decode(target) for target in corpus.train.targets]
+
+
+NLI = "index promptID pairID genre sentence1_binary_parse sentence2_binary_parse sentence1_parse"
+NLI += " sentence2_parse sentence1 sentence2"
+NLI_ROW = "{i}|7|7n|slate|( a b )|( c d )|(ROOT a)|(ROOT b)|{a}|{b}"
+STS = "index genre filename year old_index source1 source2 sentence1 sentence2"
+BINARY, ENTAILS = ["0", "1"], ["entailment", "not_entailment"]
+# Each task's header and row, its labels, and the header and row of its unlabelled test file.
+GLUE = {
+    "CoLA": ("", "gj04|{y}|*|{a}", BINARY, "index sentence", "{i}|{a}"),
+    "SST-2": ("sentence label", "{a}|{y}", BINARY, "index sentence", "{i}|{a}"),
+    "MRPC": (
+        "\ufeffQuality #1_ID #2_ID #1_String #2_String",
+        "{y}|70{i}|80{i}|{a}|{b}",
+        BINARY,
+        "index #1_ID #2_ID #1_String #2_String",
+        "{i}|70{i}|80{i}|{a}|{b}",
+    ),
+    "QQP": (
+        "id qid1 qid2 question1 question2 is_duplicate",
+        "{i}|1{i}|2{i}|{a}|{b}|{y}",
+        BINARY,
+        "id question1 question2",
+        "{i}|{a}|{b}",
+    ),
+    "STS-B": (
+        f"{STS} score",
+        "{i}|main|MSRvid|2012|000{i}|none|none|{a}|{b}|{y}",
+        ["0.500", "4.250"],
+        STS,
+        "{i}|main|MSRvid|2012|000{i}|none|none|{a}|{b}",
+    ),
+    "MNLI": (f"{NLI} label1 gold_label", NLI_ROW + "|other|{y}", ["entailment", "neutral"], NLI, NLI_ROW),
+    "QNLI": ("index question sentence label", "{i}|{a}|{b}|{y}", ENTAILS, "index question sentence", "{i}|{a}|{b}"),
+    "RTE": ("index sentence1 sentence2 label", "{i}|{a}|{b}|{y}", ENTAILS, "index sentence1 sentence2", "{i}|{a}|{b}"),
+    "WNLI": ("index sentence1 sentence2 label", "{i}|{a}|{b}|{y}", BINARY, "index sentence1 sentence2", "{i}|{a}|{b}"),
+}  # fmt: skip
+FIRST, SECOND = '"the cat is red {}', 'a house was "blue" {}'
+
+
+def write_glue(path, header, row, labels, count):
+    rows = [row.format(i=i, a=FIRST.format(i), b=SECOND.format(i), y=labels[i % 2]) for i in range(count)]
+    lines = [header.replace(" ", "|").replace("_ID", " ID").replace("_String", " String"), *rows]
+    path.write_text("\n".join(filter(None, lines)).replace("|", "\t") + "\n", encoding="utf-8")
+
+
+@pytest.mark.parametrize("task", GLUE)
+def test_each_glue_layout_is_read_without_a_flag(tmp_path, load, tokenizer, task):
+    header, row, labels, test_header, test_row = GLUE[task]
+    write_glue(tmp_path / "train.tsv", header, row, labels, 8)
+    endings = ["_matched", "_mismatched"] if task == "MNLI" else [""]
+    if task == "MNLI":
+        header, row = header.replace("label1", "label1 label2 label3"), row.replace("other", "x|y|z")
+    for ending in endings:
+        write_glue(tmp_path / f"dev{ending}.tsv", header, row, labels, 5)
+        write_glue(tmp_path / f"test{ending}.tsv", test_header, test_row, labels, 4)
+    if task == "MRPC":
+        (tmp_path / "dev_ids.tsv").write_text("701\t801\n702\t802\n")
+
+    corpus = load(tmp_path)
+    assert sizes(corpus) == {"train": 8} | {f"dev{ending}": 5 for ending in endings}
+    assert corpus.validation == f"dev{endings[0]}"
+    assert labels_of(corpus) == (list(map(float, labels)) if task == "STS-B" else labels) * 4
+    assert corpus.schema.metric == {"CoLA": "matthews", "STS-B": "pearson"}.get(task, "accuracy")
+    expected = tokenizer(FIRST.format(3), SECOND.format(3) if "{b}" in row else None)
+    assert corpus.train[3][0].T.tolist() == [expected["input_ids"], expected["token_type_ids"]]
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("data", "rows", "outputs"),
+    [
+        ("glue/SST-2", {"train": 67_349, "dev": 872}, 2),
+        ("glue/CoLA", {"train": 8551, "dev": 1043}, 2),
+        ("glue/MRPC", {"train": 3668, "dev": 408}, 2),
+        ("glue/RTE", {"train": 2490, "dev": 277}, 2),
+        ("glue/STS-B", {"train": 5749, "dev": 1500}, 1),
+        ("banking77", {"train": 10_003, "test": 3080}, 77),
+        ("ag_news_csv/test.csv", {"train": 6840, "holdout": 760}, 4),
+    ],
+)
+def test_real_sets_have_their_published_row_counts(load, data, rows, outputs):
+    corpus = load(SHARED / "text" / data)
+    assert (sizes(corpus), len(corpus.schema.labels.names)) == (rows, outputs)
+
+
+def test_formats_can_be_mixed_and_sharded(tmp_path, load):
+    for shard in range(2):
+        table = pa.table({"text": ["a cat", "a house"], "label": [1, 2]})
+        pq.write_table(table, tmp_path / f"train-0000{shard}-of-00002.parquet")
+    (tmp_path / "validation.jsonl").write_text('{"label": 2.0, "text": "here"}\n')
+    (tmp_path / "test.tsv").write_text("text\tlabel\nold\t1\n")
+    corpus = load(tmp_path)
+    assert sizes(corpus) == {"train": 4, "validation": 1, "test": 1}
+    assert [dataset.targets.tolist() for dataset in corpus.scored.values()] == [[1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("written", "names"),
+    [
+        (["3", "1", "10", "2"], ["1", "2", "3", "10"]),
+        (["spam", "NA", "null", "ham"], ["NA", "ham", "null", "spam"]),
+        (["1", "-1"], ["-1", "1"]),
+    ],
+)
+def test_labels_are_numbered_from_the_training_data(tmp_path, load, written, names):
+    write_csv(tmp_path / "train.csv", [("a cat", label) for label in written])
+    write_csv(tmp_path / "dev.csv", [("a cat", names[-1])])
+    corpus = load(tmp_path)
+    assert corpus.schema.labels.names == names
+    assert labels_of(corpus) == written
+    assert corpus.scored["dev"].targets.tolist() == [len(names) - 1]
+
+
+def test_an_unseen_label_is_named(tmp_path, load):
+    write_csv(write_colours(tmp_path) / "dev.csv", [("a cat", "red"), ("a house", "gren")])
+    with pytest.raises(InputError, match=r"dev.csv, line 3: .* no label 'gren'. Did you mean 'green'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("jsonl", "".join(json.dumps({"text": "a", "labels": y}) + "\n" for y in (["x", "y"], [], ["y"])), []),
+        ("csv", "id,text,x,y\n1,a,1,1\n2,b,0,0\n3,c,0,1\n", []),
+        ("csv", "text,x,y,year\na,1,1,2001\nb,0,0,2001\nc,0,1,2002\n", ["--label-column", "x,y"]),
+        ("csv", "text,tags\na,x|y\nb,\nc,y\n", ["--task", "multi-label"]),
+        ("csv", "text,tags\na,\"['x', 'y']\"\nb,[]\nc,['y']\n", ["--task", "multi-label"]),
+    ],
+)  # fmt: skip
+def test_each_way_of_writing_several_labels(tmp_path, load, name, content, flags):
+    for split in ("train", "dev"):
+        (tmp_path / f"{split}.{name}").write_text(content)
+    corpus = load(tmp_path, *flags)
+    assert labels_of(corpus) == [["x", "y"], [], ["y"]]
+    assert corpus.scored["dev"].targets.tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+def test_decimal_commas_beside_semicolons_are_scores(tmp_path, load):
+    for split in ("train", "dev"):
+        (tmp_path / f"{split}.csv").write_text("text;score\na cat;1,5\na house;3\nold;0,25\n")
+    assert labels_of(load(tmp_path)) == [1.5, 3, 0.25]
+
+
+def test_named_columns_also_hold_for_the_other_files(tmp_path, load, tokenizer):
+    header = ("text", "Reply", "label", "Mood")
+    write_csv(tmp_path / "train.csv", [("old", "cat", "1", "sad"), ("old", "house", "1", "glad")], header)
+    write_csv(tmp_path / "dev.csv", [("sad", "0", "red", "old")], header[::-1])
+    corpus = load(tmp_path, "--text-column", "reply", "--label-column", "4")
+    tokens, target = corpus.scored["dev"][0]
+    assert (tokenizer.decode(tokens[:, 0], skip_special_tokens=True), target) == ("red", 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label\na,x\nb,\nc,y\n", "line 3: the label is missing. --skip-bad-rows"),
+        ("text,label\na,x\nb,x\n", "at least two labels"),
+        ("text,label\na,Spam\nb,spam\nc,ham\n", "line 3: .* in case only"),
+        ("text,label\na,x|y\nb,x\nc,y\n", "line 2: .* may be a list"),
+        ('text,label\na,"1,5"\nb,2\n', "line 2: .* a number or a list"),
+        ("text,category,sentiment\na,x,p\nb,y,n\n", "--label-column"),
+        ("id,left,right,label\n1,a cat,an ox,0\n2,a dog,a hen,1\n", "--text-column"),
+    ],
+)
+def test_doubtful_data_is_refused_with_its_cause(tmp_path, load, content, message):
+    (tmp_path / "data.csv").write_text(content)
+    with pytest.raises(InputError, match=f"data.csv.*{message}"):
+        load(tmp_path / "data.csv")
+
+
+def test_bad_rows_are_skipped_on_request_and_counted(tmp_path, load, caplog):
+    write_csv(write_colours(tmp_path) / "train.csv", [*colour_rows(6), ("a", ""), ("a", "b", "red")])
+    assert len(load(tmp_path, "--skip-bad-rows").train) == 6
+    assert "left out 2 bad rows" in caplog.text
+
+
+def test_the_held_out_rows_are_stratified_and_have_a_seed_of_their_own(tmp_path, load):
+    rows = [("a cat", "common")] * 160 + [("a house", "rare")] * 40 + [("old", "single")]
+    data = write_csv(tmp_path / "all.csv", rows)
+    first, other_seed, other_split = (
+        load(data, *flags) for flags in ([], ["--seed", "1"], ["--split-seed", "1"])
+    )
+    held = first.scored["holdout"]
+    assert Counter(held.targets.tolist()) == {0: 16, 1: 4}
+    assert sorted([*held.lines, *first.train.lines]) == list(range(2, 203))
+    assert np.array_equal(held.lines, other_seed.scored["holdout"].lines)
+    assert not np.array_equal(held.lines, other_split.scored["holdout"].lines)
+
+
+def test_a_test_set_never_validates(tmp_path, load):
+    (write_colours(tmp_path) / "dev.csv").rename(tmp_path / "test.csv")
+    assert load(tmp_path).validation is None
+    corpus = load(tmp_path, "--holdout", "0.25")
+    assert (corpus.validation, sizes(corpus)) == ("holdout", {"train": 90, "holdout": 30, "test": 31})
+
+
+def test_the_cache_follows_the_datas_content(tmp_path, load):
+    flags = ["--cache-dir", str(tmp_path / "cache")]
+    load(write_colours(tmp_path / "here"), *flags), load(write_colours(tmp_path / "there"), *flags)
+    assert len(list(tmp_path.glob("cache/bert-*"))) == 1
+    assert len(load(write_colours(tmp_path / "here", train=9), *flags).train) == 9
+
+
+def test_a_folder_without_training_data_says_what_it_has(tmp_path, load):
+    write_csv(tmp_path / "test.csv", colour_rows(9))
+    with pytest.raises(InputError, match=r"no train file among test.csv.*--data"):
+        load(tmp_path)

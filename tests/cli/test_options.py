@@ -1,0 +1,108 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from common.cli.options import training_settings
+from common.config_file import write_config
+from common.errors import InputError
+from common.settings import seconds
+from support import run, samestep
+
+
+def settings(*flags):
+    return training_settings("recipes.bert", list(map(str, flags)))
+
+
+def test_the_default_preset_depends_on_data():
+    standard = settings("--data", "glue/RTE")
+    assert (standard.preset, standard.lr, standard.global_batch, standard.epochs) == ("base", 2e-5, 32, 3)
+    assert settings().preset == settings("--data", "glue/RTE", "--preset", "laptop").preset == "laptop"
+
+
+def test_a_file_overrides_the_preset_and_flags_override_the_file(tmp_path):
+    (tmp_path / "a.toml").write_text('preset = "base"\nlr = 1\nseed = 5\nmax-steps = 9\n')
+    chosen = settings("--config", tmp_path / "a.toml", "--seed", 6)
+    assert (chosen.preset, chosen.lr, chosen.seed, chosen.max_steps, chosen.epochs) == ("base", 1, 6, 9, None)
+    chosen = settings("--config", tmp_path / "a.toml", "--epochs=2", "--max-tokens", 500)
+    assert (chosen.epochs, chosen.max_steps, chosen.max_tokens, chosen.global_batch) == (2, None, 500, None)
+
+
+def test_a_runs_config_comes_back_without_the_invocations_settings(tmp_path):
+    flags = ["--data", tmp_path, "--max-steps", 7, "--warmup-steps", 2, "--betas", 0.8, 0.9, "--trace"]
+    write_config(tmp_path / "config.toml", settings(*flags, "--nproc", 3, "--stop-at", 5, "--out", "x"))
+    assert settings("--config", tmp_path / "config.toml") == settings(
+        *flags, "--config", tmp_path / "config.toml"
+    )
+    assert settings("--config", tmp_path / "config.toml").lasting() == settings(*flags).lasting()
+    assert settings("--config", tmp_path / "config.toml").stop_at is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epoch = 3", "no setting 'epoch'. Did you mean 'epochs'"),
+        ('lr = "fast"', "lr can't be 'fast'"),
+        ("global_batch = 0", "global_batch can't be 0"),
+        ("epochs = 1\nmax_steps = 2", "not both"),
+        ("lr = ", "not valid TOML"),
+    ],
+)
+def test_a_bad_config_file_is_named(tmp_path, content, message):
+    (tmp_path / "a.toml").write_text(content)
+    with pytest.raises(InputError, match=f"a.toml.*{message}"):
+        settings("--config", tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--preset labtop", "Did you mean 'laptop'"),
+        ("--exact", "--exact needs --micro-batches"),
+        ("--exact --micro-batches 2 --compile", "refuses --compile"),
+        ("--epochs 1 --max-steps 2", "not both"),
+        ("--nproc 0", "--nproc can't be 0"),
+        ("--lr nan", "--lr can't be nan"),
+        ("--launcher python --nproc 2", "runs one process"),
+        ("--micro-batches 2 --device-batch 4", "more than --device-batch"),
+        ("--time-limit soon", "not a duration"),
+        ("--config nowhere.toml", "nowhere.toml: No such file"),
+        ("--fork nowhere", "nowhere was not written by samestep"),
+    ],
+)
+def test_bad_flags_are_named(flags, message):
+    with pytest.raises(InputError, match=message):
+        settings(*flags.split())
+
+
+def test_durations():
+    assert list(map(seconds, ["90", "1.5m", "2h", "1d", "1:01:30"])) == [90, 90, 7200, 86400, 3690]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian bert", "Did you mean 'train'"),
+        ("train brt", "Did you mean 'bert'"),
+        ("train bert --epoch 1", "--epochs"),
+        ("train --data x", "takes a recipe"),
+        ("eval nowhere --data x", "neither a run folder nor a model"),
+    ],
+)
+def test_a_mistyped_command_exits_with_2_and_a_hint(arguments, message):
+    output = samestep(*arguments.split(), status=2)
+    assert message in output
+    assert "Traceback" not in output
+
+
+def test_help_does_not_import_torch():
+    output = run(sys.executable, "-X", "importtime", "-m", "common.cli", "train", "bert", "--help")
+    assert "--micro-batches" in output
+    assert " torch" not in {
+        line.rpartition("|")[2].rstrip()[-6:] for line in output.splitlines() if "|" in line
+    }
+
+
+def test_a_home_folder_in_a_file_is_expanded(tmp_path):
+    (tmp_path / "a.toml").write_text('data = "~/glue"')
+    assert settings("--config", tmp_path / "a.toml").data == Path.home() / "glue"
