@@ -19,6 +19,14 @@ from common.world import DistributedWorld, World
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+]
+TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node"]
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is not in ../shared/data")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

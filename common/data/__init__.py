@@ -4,24 +4,50 @@ This folder needs only torch and NumPy, and works when copied into another proje
 """
 
 from .batching import Cutter
+from .buckets import BucketBatchSampler
+from .drawing import Draws
 from .loader import Loader, make_loader
+from .once import build_once, one_at_a_time
 from .order import Purpose, key
-from .plan import Draws, Plan
+from .phases import Phase
+from .plan import Plan
+from .retrofit import distribute
+from .samplers import DistributedProxySampler, DistributedSampler, DistributedWeightedRandomSampler
 from .seeding import seed_generators
+from .shard_index import index_shards, write_shards
+from .shards import TarShards
 from .shares import MicroBatch, Share, ShareLoader
-from .weights import class_balanced_weights
+from .streams import shard_batches
+from .synthetic import SyntheticDataset
+from .weights import class_balanced_weights, mixing_weights
+from .wrappers import set_epoch
 
 __all__ = [
+    "BucketBatchSampler",
     "Cutter",
+    "DistributedProxySampler",
+    "DistributedSampler",
+    "DistributedWeightedRandomSampler",
     "Draws",
     "Loader",
     "MicroBatch",
+    "Phase",
     "Plan",
     "Purpose",
     "Share",
     "ShareLoader",
+    "SyntheticDataset",
+    "TarShards",
+    "build_once",
     "class_balanced_weights",
+    "distribute",
+    "index_shards",
     "key",
     "make_loader",
+    "mixing_weights",
+    "one_at_a_time",
     "seed_generators",
+    "set_epoch",
+    "shard_batches",
+    "write_shards",
 ]

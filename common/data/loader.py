@@ -1,132 +1,235 @@
 """The plan as a loader for a training loop of one's own."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import tee
+from typing import Any, Literal, cast
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import ArrayLike
+from torch.utils.data import IterableDataset
 
-from .batching import Cutter
-from .plan import Draws, Plan
-from .ranks import find_rank
+from .batching import Cutter, cut_for_own_loop
+from .buckets import Lengths, measure
+from .checks import check_whole
+from .drawing import Draws, Identity
+from .gathering import gather_in_order
+from .machine import auto_workers, prefetched
+from .order import Indices
+from .phases import Phase
+from .plan import Plan
+from .position import Resumable
+from .ranks import Place, find_place
 from .shares import Collate, Indexable, ShareLoader
+from .streams import Stream, StreamPlan
 
-_STATE_FORMAT = 1
+
+@dataclass(frozen=True)
+class _Turn:
+    """One batch of this rank's."""
+
+    step: Draws
+    mine: Draws
+    """Empty for a filler."""
+    ends_step: bool
 
 
-class Loader:
-    """Yields this rank's share of each step, collated. A finished pass advances `epoch`."""
+class Loader(Resumable):
+    """Yields this rank's share of each step, collated. The attributes below describe the latest batch."""
 
-    def __init__(self, plan: Plan, batches: ShareLoader, rank: int, world_size: int, train: bool) -> None:
-        self.plan, self.rank, self.world_size, self.train = plan, rank, world_size, train
-        self.epoch = 0
-        self.weight = 1.0
-        """Times the current batch's mean loss, this makes DDP's average the mean over the whole step."""
-        self._batches = batches
-        self._cutter = Cutter(plan.lengths if train else None, micro_batches=world_size)
-        self._pass_start = self._handed_out = 0
+    weight = 1.0
+    """Times the batch's mean loss, this makes DDP's average the mean over the step's rows. 0 for a filler."""
+    token_weight = 1.0
+    """The same for a mean over tokens, as the last of each row's `lengths` counts them."""
+    ends_step = True
+    """False while more micro-batches of this step follow."""
+    size: Any = None
+    """The phase's."""
+    noise_seed = 0
+    """For `seed_generators`: at equal `micro_batches`, dropout then agrees on any world size."""
+    dropped = 0
+    """The rows that `drop_last` left out of the last finished pass."""
+
+    def __init__(
+        self,
+        plan: Plan | StreamPlan,
+        batches: ShareLoader,
+        cutter: Cutter,
+        place: Place,
+        train: bool,
+        device: torch.device | None = None,
+        fingerprint: str | None = None,
+    ) -> None:
+        self.plan, self.rank, self.world_size, self.train = plan, place.rank, place.size, train
+        self._batches, self._cutter, self._place = batches, cutter, place
+        self._device, self._fingerprint = device, fingerprint
+        self._evaluated: list[Indices] = []
+        self._counted: tuple[int, int, int] | None = None
+
+    @property
+    def identity(self) -> Identity:
+        return self.plan.identity | {"fingerprint": self._fingerprint, "unit": "steps"}
+
+    @property
+    def sampler(self) -> "Loader":
+        """Loops written for a DataLoader call `loader.sampler.set_epoch`."""
+        return self
 
     def __len__(self) -> int:
-        return len(self.plan.epoch(self.epoch)) - self._pass_start
+        cutter = self._cutter
+        if not (cutter.device_batch or cutter.device_tokens or (cutter.micro_batches or 0) > self.world_size):
+            return max(0, len(self.plan.epoch(self.epoch)) - self._pass_start)
+        if isinstance(self.plan, StreamPlan):
+            raise TypeError("the number of micro-batches in a stream is not known before its end")
+        if not self._counted or self._counted[:2] != (self.epoch, self._pass_start):
+            self._counted = self.epoch, self._pass_start, sum(1 for _ in self._turns())
+        return self._counted[2]
 
-    def __iter__(self) -> Iterator[Any]:
-        self._handed_out = self._pass_start
-        steps = self.plan.epoch(self.epoch).steps(self._pass_start)
-        for share in self._batches.shares(steps, self._cut_with_fillers, self.rank, self.world_size):
-            mine = share.micro_batches[self.rank]
-            is_filler = self.rank >= len(share.step)
-            self.weight = 0.0 if is_filler else len(mine.draws) * self.world_size / len(share.step)
-            self._handed_out += 1
-            yield mine.batch
-        self._pass_start = self._handed_out = 0
-        if self.train:
-            self.epoch += 1
+    def _turns(self) -> Iterator[_Turn]:
+        for step in self.plan.epoch(self.epoch).steps(self._pass_start):
+            # Without a limit on tokens, evaluation keeps the rows in order within a step too.
+            sides = self.plan.sides_of(step) if self.train or self._cutter.device_tokens else None
+            mine = cut_for_own_loop(step, sides, self._cutter)[self.rank :: self.world_size]
+            for number, part in enumerate(mine, 1):
+                yield _Turn(step, step[part], number == len(mine))
 
-    def _cut_with_fillers(self, step: Draws) -> list[Draws]:
-        """DDP hangs unless every rank runs every step, so a rank without rows repeats one."""
-        parts = self._cutter.cut(step)
-        return parts + [step[:1]] * (self.world_size - len(parts))
+    def __iter__(self) -> Generator[Any]:
+        epoch, self._consumed, self._evaluated = self.plan.epoch(self.epoch), self._pass_start, []
+        # Workers run ahead, so they get a copy of the stream.
+        for_workers, turns = tee(self._turns())
+        loaded = self._batches.batches(turn.mine or turn.step[:1] for turn in for_workers)
+        finished = False
+        try:
+            with closing(loaded):
+                parts = prefetched(loaded, self._device) if self._device else loaded
+                for part, turn in zip(parts, turns, strict=True):
+                    self._describe(turn, part.noise_seed)
+                    yield part.batch
+            finished = True
+        except GeneratorExit:
+            # Many loops stop at len() and never ask for more. A look at the first batch is no pass, though.
+            with suppress(TypeError):
+                finished = self._consumed > self._pass_start + 1 and self._consumed == len(epoch)
+        if finished and self.epoch == epoch.number:
+            self.dropped = epoch.dropped
+            self._move_to(self.epoch + self.train)
 
-    def gather(self, outputs: Sequence[Any]) -> Any:
-        """Every rank's outputs in dataset order, without fillers, on every rank.
+    def _describe(self, turn: _Turn, noise_seed: int) -> None:
+        self.weight = self.token_weight = len(turn.mine) * self.world_size / len(turn.step)
+        if turn.mine and (sides := self.plan.sides_of(turn.step)) is not None and sides[:, -1].any():
+            mine = cast(Indices, self.plan.sides_of(turn.mine))
+            self.token_weight = float(mine[:, -1].sum() * self.world_size / sides[:, -1].sum())
+        self.ends_step, self.size, self.noise_seed = turn.ends_step, turn.step.size, noise_seed
+        self._consumed += turn.ends_step
+        if not self.train:
+            self._evaluated.append(turn.mine.positions)
 
-        `outputs` has an entry for each batch of a `train=False` pass: a tensor, array or list with an
-        item per row. The result is of the same kind, and on the CPU.
+    def gather(self, outputs: Any) -> Any:
+        """Every rank's outputs of the last pass in dataset order, without fillers, on every rank's CPU.
+
+        `outputs` lists, for each batch, a tensor, array or list with an item per row, or a dict or tuple
+        of those; or it holds all those items in one sequence. Rows of unequal shapes come back as a list.
         """
         if self.train:
             raise ValueError("gather needs a loader made with train=False")
-        steps = list(self.plan.epoch(0).steps())
-        sizes = [len(self._cut_with_fillers(step)[self.rank]) for step in steps]
-        if [len(output) for output in outputs] != sizes:
-            raise ValueError(
-                f"gather needs one output for each of {len(sizes)} batches, with an item per row"
-            )
-        mine = [output.detach().cpu() if isinstance(output, torch.Tensor) else output for output in outputs]
-        by_rank: list[Any] = [mine] * self.world_size
-        if self.world_size > 1:
-            if not dist.is_initialized() or dist.get_world_size() != self.world_size:
-                raise ValueError(f"gather needs a process group of {self.world_size} ranks")
-            dist.all_gather_object(by_rank, mine)
-        parts = [theirs[index] for index, step in enumerate(steps) for theirs in by_rank[: len(step)]]
-        if isinstance(parts[0], torch.Tensor):
-            return torch.cat(parts)
-        if isinstance(parts[0], np.ndarray):
-            return np.concatenate(parts)
-        return [item for part in parts for item in part]
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed out so far. It is the same on every rank."""
-        position = {"epoch": self.epoch, "steps": self._handed_out}
-        return {"format": _STATE_FORMAT, **position, "plan": dict(self.plan.identity)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("format") != _STATE_FORMAT:
-            raise ValueError(f"this is not a loader's state of format {_STATE_FORMAT}")
-        now = self.plan.identity
-        if changes := [
-            f"{name} was {old}, is {now[name]}" for name, old in state["plan"].items() if old != now[name]
-        ]:
-            raise ValueError(f"the state is from other data or settings: {'; '.join(changes)}")
-        self.epoch = state["epoch"]
-        self._pass_start = self._handed_out = state["steps"]
+        return gather_in_order(outputs, self._evaluated, self._place)
 
 
 def make_loader(
-    dataset: Indexable,
+    dataset: Indexable | Stream,
     global_batch: int | None = None,
     *,
     seed: int = 0,
     train: bool = True,
+    shuffle: bool | None = None,
+    drop_last: bool = False,
     max_tokens: int | None = None,
-    lengths: ArrayLike | None = None,
+    lengths: Lengths | None = None,
     group_by_length: bool = True,
     weights: ArrayLike | None = None,
-    drop_last: bool = False,
+    replacement: bool = True,
+    subset: ArrayLike | None = None,
+    repeats: int = 1,
+    epoch_size: int | None = None,
+    phases: Sequence[Phase] = (),
+    shuffle_buffer: int = 1000,
+    micro_batches: int | None = None,
+    device_batch: int | None = None,
+    device_tokens: int | None = None,
+    split: bool = True,
     rank: int | None = None,
     world_size: int | None = None,
-    workers: int = 0,
+    local_rank: int | None = None,
+    group: Any = None,
+    transform: Callable[[Any], Any] | None = None,
     collate_fn: Collate | None = None,
+    workers: int | Literal["auto"] = 0,
+    device: torch.device | str | int | None = None,
+    fingerprint: str | None = None,
     **options: Any,
 ) -> Loader:
-    """A loader whose steps are the same on any number of ranks. Further keywords go to DataLoader.
+    """A loader whose steps are the same on any number of ranks. docs/data.md describes each keyword.
 
-    `global_batch` or `max_tokens` is the size of a whole step, over all ranks. With `lengths`, a step
-    holds rows of like length, unless `group_by_length` is off. `train=False` gives each row once, in order.
+    `global_batch` or `max_tokens` is the size of a whole step, over all ranks. `train=False` gives each
+    row once, in order. Further keywords, such as `timeout` or `prefetch_factor`, go to DataLoader.
     """
-    if not train and (weights is not None or drop_last):
-        raise ValueError("train=False gives every row once, so it takes neither weights nor drop_last")
-    rank, world_size = find_rank(rank, world_size)
-    plan = Plan(
-        len(dataset),
-        global_batch=global_batch,
-        max_tokens=max_tokens,
-        seed=seed,
-        shuffle=train,
-        lengths=lengths,
-        group_by_length=group_by_length and train and lengths is not None,
-        weights=weights,
-        drop_last=drop_last,
+    _refuse_replaced(options)
+    redraws = weights is not None or repeats != 1 or epoch_size or phases
+    if not train and (redraws or drop_last or shuffle):
+        raise ValueError(
+            "train=False gives every row once and in order, so it takes no weights, drop_last, shuffle,"
+            " repeats, epoch_size or phases"
+        )
+    check_whole(1, micro_batches=micro_batches, device_batch=device_batch, device_tokens=device_tokens)
+    if micro_batches and (device_batch or device_tokens):
+        raise ValueError("give either micro_batches, or device_batch and device_tokens")
+    if device_tokens and lengths is None:
+        raise ValueError("device_tokens needs the rows' lengths")
+    place = find_place(rank, world_size, group=group, local_rank=local_rank) if split else Place(0, 1)
+
+    steps: dict[str, Any] = {"global_batch": global_batch, "max_tokens": max_tokens, "drop_last": drop_last}
+    steps |= {"seed": seed, "shuffle": train if shuffle is None else shuffle}
+    steps |= {"group_by_length": group_by_length and train and lengths is not None}
+    plan: Plan | StreamPlan
+    if _is_indexable(dataset):
+        rows = cast(Indexable, dataset)
+        steps |= {"weights": weights, "replacement": replacement, "subset": subset, "repeats": repeats}
+        plan = Plan(len(rows), lengths=measure(rows, lengths), phases=phases, epoch_size=epoch_size, **steps)
+    elif redraws or subset is not None or not (lengths is None or callable(lengths)):
+        raise ValueError(
+            "a stream takes lengths only as a function, and no weights, subset, repeats, epoch_size or phases"
+        )
+    else:
+        rows, plan = (), StreamPlan(cast(Stream, dataset), lengths=lengths, buffer=shuffle_buffer, **steps)
+
+    target = None if device is None else torch.device(device)
+    options.setdefault("pin_memory", target is not None and target.type == "cuda")
+    count = auto_workers(place.size) if workers == "auto" else workers
+    check_whole(0, workers=count)
+    batches = ShareLoader(rows, collate_fn, seed, count, transform, train, **options)
+    cutter = Cutter(None, micro_batches, place.size, device_batch, device_tokens)
+    if fingerprint is None and isinstance(own := getattr(dataset, "fingerprint", None), str):
+        fingerprint = own
+    return Loader(plan, batches, cutter, place, train, target, fingerprint)
+
+
+def _is_indexable(dataset: Any) -> bool:
+    return not isinstance(dataset, IterableDataset) and all(
+        hasattr(dataset, name) for name in ("__len__", "__getitem__")
     )
-    return Loader(plan, ShareLoader(dataset, collate_fn, seed, workers, **options), rank, world_size, train)
+
+
+def _refuse_replaced(options: dict[str, Any]) -> None:
+    instead = {
+        "batch_size": "global_batch, the rows of a whole step over all ranks",
+        "num_workers": "workers",
+        "num_replicas": "world_size",
+        "generator": "seed",
+        "sampler": "weights or subset, or DistributedProxySampler in a DataLoader",
+        "batch_sampler": "lengths, or DistributedProxySampler in a DataLoader",
+    }
+    for name in options.keys() & instead.keys():
+        raise TypeError(f"make_loader takes no {name}; use {instead[name]}")
+    if options.get("in_order") is False:
+        raise ValueError("in_order=False would mix the rows of different steps")

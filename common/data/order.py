@@ -30,6 +30,9 @@ class Purpose(IntEnum):
     NOISE = 6
     INITIAL_WEIGHTS = 7
     SPLIT = 8
+    SUBSET = 9
+    STREAM = 10
+    FOREIGN_SAMPLER = 11
 
 
 def _mix(word: Any) -> Any:
@@ -52,6 +55,11 @@ def keys(stream: int, positions: Indices) -> Keys:
     return _mix((positions.astype(np.uint64) + 1) * _GOLDEN + stream)
 
 
+def uniform(stream: int, positions: Indices) -> NDArray[np.float64]:
+    """A number from 0 up to 1 for each position."""
+    return (keys(stream, positions) >> 11) * 2.0**-53
+
+
 def permute(positions: Indices, size: int, stream: int) -> Indices:
     """What a random permutation of `range(size)` holds at these positions, without building it."""
     if size <= _SORTED_UP_TO:
@@ -67,13 +75,16 @@ def permute(positions: Indices, size: int, stream: int) -> Indices:
     return values.astype(np.int64)
 
 
-def _feistel(values: Keys, bits: int, round_keys: Keys) -> Keys:
+def _feistel(values: Keys, bits: int, round_keys: Keys) -> NDArray[Any]:
     left_bits, right_bits = bits // 2, bits - bits // 2
-    left, right = values >> right_bits, values & (2**right_bits - 1)
-    for round_key in round_keys:
-        noise = (right + round_key) * _GOLDEN
-        noise ^= noise >> 32
-        noise *= 0xBF58476D1CE4E5B9
-        left, right = right, left ^ (noise >> (64 - left_bits))
-        left_bits, right_bits = right_bits, left_bits
-    return (left << right_bits) | right
+    # A half fits in 32 bits, which vector instructions multiply twice as fast as 64.
+    left, right = (half.astype(np.uint32) for half in (values >> right_bits, values & (2**right_bits - 1)))
+    for round_key in round_keys.astype(np.uint32):
+        noise = right + round_key
+        noise *= 0x9E3779B9
+        noise ^= noise >> 15
+        noise *= 0x85EBCA6B
+        noise >>= 32 - left_bits
+        noise ^= left
+        left, right, left_bits, right_bits = right, noise, right_bits, left_bits
+    return (left.astype(np.uint64) << right_bits) | right

@@ -1,23 +1,28 @@
 """Loads one rank's share of each step, every row under its own seed."""
 
+import pickle
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import tee
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
+from .drawing import Draws
 from .order import Purpose, key, keys
-from .plan import Draws
 from .seeding import generators_restored, seed_generators
+from .wrappers import set_epoch
 
 Collate = Callable[[list[Any]], Any]
+
+_FOR_WORKERS = ("timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
 
 
 class Indexable(Protocol):
     def __len__(self) -> int: ...
-    def __getitem__(self, row: int, /) -> Any: ...
+    def __getitem__(self, row: Any, /) -> Any: ...
 
 
 class MicroBatch(NamedTuple):
@@ -42,11 +47,21 @@ class ShareLoader:
     """Turns draws into collated batches. Further keywords go to torch's DataLoader."""
 
     def __init__(
-        self, dataset: Indexable, collate: Collate | None, seed: int, workers: int = 0, **options: Any
+        self,
+        dataset: Indexable,
+        collate: Collate | None,
+        seed: int,
+        workers: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        train: bool = True,
+        **options: Any,
     ) -> None:
+        if not workers:
+            # torch refuses these without workers, so a script would break on a smaller machine.
+            options = {name: value for name, value in options.items() if name not in _FOR_WORKERS}
         self._jobs = _Jobs()
         self._loader = DataLoader(
-            _Fetch(dataset, collate or default_collate, seed),
+            _Fetch(dataset, collate or default_collate, seed, transform, train),
             sampler=self._jobs,
             batch_size=None,
             collate_fn=_unchanged,
@@ -58,7 +73,10 @@ class ShareLoader:
 
     def batches(self, parts: Iterable[Draws | None]) -> Generator[MicroBatch]:
         self._jobs.parts = parts
-        yield from self._loader
+        for loaded in self._loader:
+            if isinstance(loaded, Exception):
+                raise loaded
+            yield loaded
 
     def shares(
         self, steps: Iterable[Draws], cut: Callable[[Draws], list[Draws]], rank: int, world_size: int
@@ -88,24 +106,49 @@ class _Jobs:
 
 
 @dataclass
-class _Fetch(Dataset[MicroBatch | None]):
+class _Fetch(Dataset[MicroBatch | Exception | None]):
     dataset: Indexable
     collate: Collate
     seed: int
+    transform: Callable[[Any], Any] | None
+    train: bool
+    epoch: int | None = None
 
-    def __getitem__(self, draws: Draws | None) -> MicroBatch | None:
-        if draws is None:
-            return None
-        row_seeds = keys(key(self.seed, Purpose.ROW, draws.epoch), draws.positions)
+    def __getitem__(self, draws: Draws | None) -> MicroBatch | Exception | None:
+        try:
+            return None if draws is None else self._load(draws)
+        except Exception as error:
+            if not get_worker_info() or not _survives_pickling(error):
+                raise
+            # DataLoader would raise a copy with the traceback pasted into its message.
+            error.add_note(f"In a loader worker:\n{traceback.format_exc()}")
+            return error
+
+    def _load(self, draws: Draws) -> MicroBatch:
+        if self.train and draws.epoch != self.epoch:
+            # Here, it reaches the copy of the dataset that a persistent worker holds.
+            set_epoch(self.dataset, draws.epoch)
+            self.epoch = draws.epoch
+        row_seeds = keys(key(self.seed, Purpose.ROW, draws.epoch), draws.positions).tolist()
         # A position is drawn once an epoch, so the first one names the micro-batch.
         first = int(draws.positions[0])
         with generators_restored():
             items = []
-            for row, row_seed in zip(draws.rows.tolist(), row_seeds.tolist(), strict=True):
-                seed_generators(row_seed)
-                items.append(self.dataset[row])
+            for place, row in enumerate(draws.rows.tolist()):
+                seed_generators(row_seeds[place])
+                index = row if draws.size is None else (row, draws.size)
+                item = self.dataset[index] if draws.items is None else draws.items[place]
+                items.append(self.transform(item) if self.transform else item)
             seed_generators(key(self.seed, Purpose.COLLATE, draws.epoch, first))
-            return MicroBatch(draws, self.collate(items), key(self.seed, Purpose.NOISE, draws.epoch, first))
+            batch = self.collate(items)
+        return MicroBatch(draws.without_items(), batch, key(self.seed, Purpose.NOISE, draws.epoch, first))
+
+
+def _survives_pickling(error: Exception) -> bool:
+    try:
+        return str(pickle.loads(pickle.dumps(error))) == str(error)
+    except Exception:
+        return False
 
 
 def _unchanged(item: Any) -> Any:

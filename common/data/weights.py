@@ -1,29 +1,11 @@
-"""Weighted draws: one sequence for the whole run, so that the weights hold at any world size."""
+"""Weights for the usual purposes. Any sequence of numbers, one for each row, serves as well."""
+
+from collections.abc import Sequence, Sized
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .order import Indices, keys
-
-
-def cumulative_shares(weights: ArrayLike, rows: int) -> NDArray[np.float64]:
-    """The weights, checked, as a running sum that ends at 1."""
-    values = np.asarray(weights, dtype=np.float64)
-    if values.shape != (rows,):
-        raise ValueError(f"weights has shape {values.shape}, but the dataset has {rows} rows")
-    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        raise ValueError(f"row {bad[0]} has weight {values[bad[0]]}; weights must be finite and not negative")
-    if not values.any():
-        raise ValueError("every weight is zero, so no row can be drawn")
-    running = np.cumsum(values / values.max())
-    running /= running[-1]
-    return running
-
-
-def draw_weighted(positions: Indices, shares: NDArray[np.float64], stream: int) -> Indices:
-    """The row drawn, with replacement, at each position."""
-    uniform = (keys(stream, positions) >> 11) * 2.0**-53
-    return np.searchsorted(shares, uniform, side="right")
+from .checks import checked_weights
 
 
 def class_balanced_weights(labels: ArrayLike) -> NDArray[np.float64]:
@@ -38,3 +20,23 @@ def class_balanced_weights(labels: ArrayLike) -> NDArray[np.float64]:
         return np.asarray(1 / counts[classes])
     member = np.column_stack([values > 0, ~values.any(axis=1)])
     return np.asarray((member / member.sum(axis=0).clip(min=1)).max(axis=1))
+
+
+def mixing_weights(
+    datasets: Sequence[Sized], weights: ArrayLike | None = None, *, temperature: float | None = None
+) -> NDArray[np.float64]:
+    """Weights for the rows of `ConcatDataset(datasets)`.
+
+    Each dataset's share of the draws follows `weights`, or else its size to the power of 1 / `temperature`:
+    1 keeps the sizes' proportions, and higher values even them out.
+    """
+    if (weights is None) == (temperature is None):
+        raise ValueError("give either weights or temperature")
+    sizes = np.array([len(dataset) for dataset in datasets])
+    if not len(sizes) or not sizes.all():
+        raise ValueError(f"mixing needs datasets with rows, but their sizes are {sizes.tolist()}")
+    if weights is None:
+        if not temperature or not temperature > 0:
+            raise ValueError(f"temperature must be above 0, not {temperature}")
+        weights = (sizes / sizes.max()) ** (1 / temperature)
+    return np.repeat(checked_weights(weights, len(sizes), "dataset") / sizes, sizes)

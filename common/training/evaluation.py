@@ -15,12 +15,13 @@ from torch import nn
 
 from common.data import Draws, seed_generators
 from common.data.batching import fill_batches
-from common.data.plan import checked_lengths
+from common.data.checks import checked_lengths
+from common.data.machine import to_device
 from common.data.shares import Collate, Indexable
 from common.files.atomic import write_json, write_json_lines
 from common.settings import Machine
 from common.training import out_of_memory
-from common.training.hardware import autocast, loader_for, to_device
+from common.training.hardware import autocast, loader_for
 from common.world import World
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def predict_rows(
         min(machine.eval_batch, machine.device_batch or machine.eval_batch),
         machine.device_tokens,
     )
-    loader = loader_for(dataset, collate, 0, machine, world.device)
+    loader = loader_for(dataset, collate, None, machine, world.device)
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     mine: dict[int, T] = {}

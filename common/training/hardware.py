@@ -1,10 +1,8 @@
-"""Process-wide torch settings, and moving batches to the device."""
+"""Process-wide torch settings, and a loader that suits the machine."""
 
 import os
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from common import stopping
 from common.data import ShareLoader
@@ -29,17 +27,17 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Moves the tensors inside dicts, lists and tuples."""
-    if device.type == "cpu":
-        return batch
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
-
-
 def loader_for(
-    dataset: Indexable, collate: Collate | None, seed: int, machine: Machine, device: torch.device
+    dataset: Indexable, collate: Collate | None, seed: int | None, machine: Machine, device: torch.device
 ) -> ShareLoader:
+    """Evaluation has no `seed`."""
     pinned = device.type == "cuda"
     return ShareLoader(
-        dataset, collate, seed, machine.workers, pin_memory=pinned, worker_init_fn=stopping.ignore_in_worker
+        dataset,
+        collate,
+        seed or 0,
+        machine.workers,
+        train=seed is not None,
+        pin_memory=pinned,
+        worker_init_fn=stopping.ignore_in_worker,
     )

@@ -40,7 +40,7 @@ def make_plan(task: Task, settings: Settings, world_size: int) -> tuple[Plan, Cu
                 f"training row {row} has {plan.lengths[row]} tokens, over --device-tokens {limit}"
             )
     limits = (settings.device_batch, settings.device_tokens)
-    return plan, Cutter(plan.lengths, settings.micro_batches, world_size, *limits, task.min_rows)
+    return plan, Cutter(plan.sides, settings.micro_batches, world_size, *limits, task.min_rows)
 
 
 def announce(plan: Plan, cutter: Cutter) -> None:

@@ -87,7 +87,7 @@ class RunFolder:
             raise InputError(f"can't write to {self.path}: {error.strerror}. Choose another --out.") from None
         with lock:
             try:
-                # Unlike filelock's flock, this dies with the process even if a forked worker lives on.
+                # Unlike flock, this dies with the process even if a forked worker lives on.
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise InputError(f"another job is running in {self.path}") from None

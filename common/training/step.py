@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from common.data import Share, seed_generators
+from common.data.machine import to_device
 from common.errors import RunFailed
 from common.settings import Settings
-from common.training.hardware import autocast, to_device
+from common.training.hardware import autocast
 from common.training.loss_scale import LossScale
 from common.training.ordered_sum import OrderedSum
 from common.training.running_stats import RunningStats

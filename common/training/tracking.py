@@ -35,9 +35,10 @@ class Tracker:
         self._rows = self._steps = 0
         self._seconds = 0.0
         hidden = not (world.is_main and sys.stdout.isatty())
-        self._bar = tqdm(
-            total=total, initial=done, unit="step", disable=hidden, file=sys.stdout, dynamic_ncols=True
-        )
+        # A container's terminal may report a size of 0, at which tqdm would draw nothing.
+        sized = not hidden and min(os.get_terminal_size(sys.stdout.fileno())) > 0
+        size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 100, "nrows": 24}
+        self._bar = tqdm(total=total, initial=done, unit="step", disable=hidden, file=sys.stdout, **size)
 
     def step(self, step: int, rows: int, seconds: float, result: StepResult) -> None:
         self._rows, self._steps, self._seconds = self._rows + rows, self._steps + 1, self._seconds + seconds

@@ -66,9 +66,12 @@ GLUE = {
         "{i}|main|MSRvid|2012|000{i}|none|none|{a}|{b}",
     ),
     "MNLI": (f"{NLI} label1 gold_label", NLI_ROW + "|other|{y}", ["entailment", "neutral"], NLI, NLI_ROW),
-    "QNLI": ("index question sentence label", "{i}|{a}|{b}|{y}", ENTAILS, "index question sentence", "{i}|{a}|{b}"),
-    "RTE": ("index sentence1 sentence2 label", "{i}|{a}|{b}|{y}", ENTAILS, "index sentence1 sentence2", "{i}|{a}|{b}"),
-    "WNLI": ("index sentence1 sentence2 label", "{i}|{a}|{b}|{y}", BINARY, "index sentence1 sentence2", "{i}|{a}|{b}"),
+    "QNLI": ("index question sentence label", "{i}|{a}|{b}|{y}", ENTAILS,
+        "index question sentence", "{i}|{a}|{b}"),
+    "RTE": ("index sentence1 sentence2 label", "{i}|{a}|{b}|{y}", ENTAILS,
+        "index sentence1 sentence2", "{i}|{a}|{b}"),
+    "WNLI": ("index sentence1 sentence2 label", "{i}|{a}|{b}|{y}", BINARY,
+        "index sentence1 sentence2", "{i}|{a}|{b}"),
 }  # fmt: skip
 FIRST, SECOND = '"the cat is red {}', 'a house was "blue" {}'
 
@@ -156,7 +159,8 @@ def test_an_unseen_label_is_named(tmp_path, load):
 @pytest.mark.parametrize(
     ("name", "content", "flags"),
     [
-        ("jsonl", "".join(json.dumps({"text": "a", "labels": y}) + "\n" for y in (["x", "y"], [], ["y"])), []),
+        ("jsonl", "".join(json.dumps({"text": "a", "labels": y}) + "\n" for y in (["x", "y"], [], ["y"])),
+         []),
         ("csv", "id,text,x,y\n1,a,1,1\n2,b,0,0\n3,c,0,1\n", []),
         ("csv", "text,x,y,year\na,1,1,2001\nb,0,0,2001\nc,0,1,2002\n", ["--label-column", "x,y"]),
         ("csv", "text,tags\na,x|y\nb,\nc,y\n", ["--task", "multi-label"]),

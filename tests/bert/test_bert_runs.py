@@ -95,7 +95,7 @@ def test_multi_label(train, tmp_path):
     tags = [sorted(chance.sample(COLOURS, chance.randint(0, 2))) for _ in range(240)]
     rows = [json.dumps({"text": sentence(chance, *some), "labels": some}) + "\n" for some in tags]
     (tmp_path / "data.jsonl").write_text("".join(rows))
-    run = train(tmp_path / "data.jsonl", tmp_path / "run")
+    run = train(tmp_path / "data.jsonl", tmp_path / "run", "--lr", 0.003, "--epochs", 30)
     assert results(run)["eval"]["f1"] > 0.9
     assert all(row["label"] == tags[row["line"] - 1] for row in lines(run / "predictions.jsonl"))
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from support import finish, lines, losses, results, run, start, wait_until
+from support import TORCHRUN, finish, lines, losses, results, run, start, wait_until
 
 TOY = [sys.executable, "-m", "toy.train"]
 
@@ -102,15 +102,13 @@ def test_bad_input_gets_one_message_and_no_traceback(tmp_path, flags):
 
 @pytest.mark.parametrize("flags", [[], ["--micro-batches", 1]])
 def test_out_of_memory_gives_the_command_that_goes_on(tmp_path, flags):
-    output = run(*TOY, "--out", tmp_path / "my run", "--rows-that-fit", 6, *flags, status=1)
+    output = run(*TOY, "--out", tmp_path / "my run", "--rows-that-fit", 11, *flags, status=1)
     assert "out of memory with 12 rows" in output
     assert "finished after step 15" in run(*shlex.split(output.splitlines()[-1]))
 
 
 def test_torchrun_can_start_a_recipe_itself(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    assert "ranks: 2" in run(*torchrun, "-m", "toy.train", "--out", tmp_path)
+    assert "ranks: 2" in run(*TORCHRUN, 2, "-m", "toy.train", "--out", tmp_path)
     assert results(tmp_path)["step"] == 15
 
 
@@ -124,7 +122,7 @@ def test_the_same_command_finds_its_run_and_stale_variables_do_not_count(tmp_pat
 
 def test_a_terminal_gets_a_bar_and_the_log_gets_lines(tmp_path):
     ours, theirs = pty.openpty()
-    process = start(*TOY, "--out", tmp_path, stdout=theirs, env={"COLUMNS": "100", "LINES": "30"})
+    process = start(*TOY, "--out", tmp_path, stdout=theirs)
     os.close(theirs)
     shown = b""
     with suppress(OSError):

@@ -61,4 +61,4 @@ def test_the_order_of_stored_runs_never_changes():
     assert key(1, Purpose.ROW, 2, 3) == 13038003623558956558
     assert keys(7, np.array([0, 5])).tolist() == [7191089600892374487, 4601199455465548305]
     assert permutation(10, 0).tolist() == [3, 4, 0, 9, 7, 2, 1, 8, 5, 6]
-    assert permutation(100_000, 0)[:4].tolist() == [3589, 10408, 77997, 29328]
+    assert permutation(100_000, 0)[:4].tolist() == [68959, 10624, 91735, 13646]

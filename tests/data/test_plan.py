@@ -1,11 +1,11 @@
-from itertools import combinations, islice, pairwise
+from itertools import combinations, islice
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.data import Cutter, Draws, Plan, class_balanced_weights
+from common.data import Cutter, Draws, Plan
 
 
 @st.composite
@@ -72,7 +72,8 @@ def test_a_pinned_cut_is_the_same_on_any_hardware(plan, count, world_size):
 @given(plans(), st.integers(1, 6), st.none() | st.integers(1, 9), st.none() | st.integers(30, 200))
 def test_a_free_cut_respects_the_device_limits(plan, world_size, rows, tokens):
     for step in islice(plan.steps(), 4):
-        parts = Cutter(plan.lengths, None, world_size, rows, tokens).cut(step)
+        sides = np.stack([plan.lengths, plan.lengths % 7], axis=1)
+        parts = Cutter(sides, None, world_size, rows, tokens).cut(step)
         assert len(parts) % world_size == 0 or len(parts) == len(step)
         assert sorted(row for part in listed(parts) for row in part) == sorted(step.rows)
         assert all(len(part) <= (rows or len(step)) for part in parts)
@@ -87,15 +88,22 @@ def test_a_free_cut_has_the_fewest_micro_batches(world_size, device_batch, count
     assert len(Cutter(np.arange(1, 101), None, world_size, device_batch).cut(step)) == count
 
 
-@given(st.lists(st.integers(1, 50), min_size=4, max_size=10), st.integers(2, 4))
-def test_no_other_cut_has_a_cheaper_costliest_part(lengths, count):
-    rows, falling = np.arange(len(lengths)), sorted(lengths, reverse=True)
-    parts = Cutter(np.array(lengths), count).cut(Draws(0, rows, rows))
-    least = min(
-        max(falling[start] * (stop - start) for start, stop in pairwise([0, *bounds, len(lengths)]))
-        for bounds in combinations(range(1, len(lengths)), count - 1)
-    )
-    assert max(len(part) * max(lengths[row] for row in part.rows) for part in parts) == least
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=4, max_size=10),
+    st.integers(2, 4),
+    st.integers(1, 2),
+)
+def test_no_other_cut_has_a_cheaper_costliest_part(pairs, count, width):
+    sides, rows = np.array(pairs)[:, :width], np.arange(len(pairs))
+    parts = [part.rows for part in Cutter(sides, count).cut(Draws(0, rows, rows))]
+    falling = np.concatenate(parts)
+    assert (np.diff(sides[falling].max(axis=1)) <= 0).all()
+
+    def costliest(parts):
+        return max(len(part) * sides[part].max(axis=0).sum() for part in parts)
+
+    others = (np.split(falling, bounds) for bounds in combinations(range(1, len(pairs)), count - 1))
+    assert costliest(parts) == min(map(costliest, others))
 
 
 def test_grouping_saves_padding_and_keeps_the_steps_in_random_order():
@@ -120,16 +128,19 @@ def test_a_billion_rows_are_entered_anywhere():
     assert next(epoch.steps(3_000_000)).positions.tolist() == list(range(768_000_000, 768_000_256))
 
 
-def test_draws_follow_the_weights():
-    plan = Plan(1000, global_batch=100, weights=[0, 500] + [1] * 500 + [0] * 498)
-    counts = np.bincount(np.concatenate([step.rows for step in islice(plan.steps(), 200)]), minlength=1000)
-    assert counts[1] / counts.sum() == pytest.approx(0.5, abs=0.01)
-    assert counts[0] == counts[502:].sum() == 0
+@given(st.integers(0, 50))
+def test_a_token_budget_leaves_no_tiny_step(seed):
+    lengths = np.random.default_rng(seed).integers(1, 20, 500)
+    plan = Plan(500, max_tokens=400, lengths=lengths, group_by_length=True, seed=seed)
+    assert min(lengths[rows].sum() for rows in listed(plan.epoch(0).steps())) > 400 / 2 - 2 * 20
 
 
-def test_class_balanced_weights():
-    assert class_balanced_weights(["a", "b", "a", "a"]).tolist() == [1 / 3, 1, 1 / 3, 1 / 3]
-    assert class_balanced_weights([[1, 0], [1, 1], [0, 0], [0, 0]]).tolist() == [0.5, 1, 0.5, 0.5]
+def test_both_sides_of_pairs_are_padded_little():
+    chance = np.random.default_rng(0)
+    sides = chance.integers(10, 30, (20_000, 1)) + chance.integers(0, 8, (20_000, 2))
+    plan = Plan(20_000, max_tokens=2000, lengths=sides, group_by_length=True)
+    parts = [part.rows for step in plan.epoch(0).steps() for part in Cutter(sides, 8).cut(step)]
+    assert (sides.sum(axis=0) / sum(len(rows) * sides[rows].max(axis=0) for rows in parts)).min() > 0.98
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_doubtful_header_is_for_the_user_to_decide(tmp_path):
         ("a.csv", CLEAN + "alone\n", "line 7: 1 cells, not 2"),
         ("a.csv", CLEAN + '"never closed,1\nmore,0\n', "line 7: .*must end with one"),
         ("a.csv", CLEAN.encode() + b"\xff,1\n", "line 7: byte 0xff is not valid UTF-8"),
-        ("a.csv", "text,label\nпривет всем,1\n".encode("cp1251"), "line 2: .*another encoding"),
+        ("a.csv", "text,label\nлишь шли,1\n".encode("cp1251"), "line 2: .*another encoding"),
         ("a.csv", b"PK\x03\x04rest", "workbook"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),

@@ -17,7 +17,9 @@ def write_encoder(folder):
     words = list(dict.fromkeys(words + [f"##{letter}" for letter in letters]))
     BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    # With the usual tiny weights, so narrow a model often settles for fewer features than there are labels.
+    sizes["initializer_range"] = 0.15
     BertModel(BertConfig(vocab_size=len(words), max_position_embeddings=128, **sizes)).save_pretrained(folder)
     return folder
 

@@ -1,0 +1,74 @@
+"""Puts the ranks' evaluation outputs back in dataset order."""
+
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from .order import Indices
+from .ranks import Place
+
+
+def gather_in_order(outputs: Any, rows: Sequence[Indices], place: Place) -> Any:
+    """`rows` are those of each batch that this rank was given. A filler has none, but one output."""
+    if isinstance(outputs, Mapping):
+        return {name: gather_in_order(values, rows, place) for name, values in outputs.items()}
+    if isinstance(outputs, list) and outputs and len(outputs) == len(rows) and _are_fields(outputs, rows):
+        names = outputs[0] if isinstance(outputs[0], Mapping) else range(len(outputs[0]))
+        fields = {name: gather_in_order([output[name] for output in outputs], rows, place) for name in names}
+        return fields if isinstance(outputs[0], Mapping) else tuple(fields.values())
+
+    # A fault is sent on like a result, or the ranks that have none would wait for ever.
+    by_rank = place.gather((_by_batch(outputs, rows), list(rows)))
+    for rank, (batches, their_rows) in enumerate(by_rank):
+        if batches is None or not their_rows:
+            raise ValueError(
+                f"gather needs an output for each of the {len(their_rows)} batches of the last pass, with"
+                f" an item for each row, or all those items in one sequence. Rank {rank}'s are neither."
+            )
+    real = [pair for batches, ids in by_rank for pair in zip(batches or (), ids, strict=True) if len(pair[1])]
+    order = np.argsort(np.concatenate([ids for _, ids in real]))
+    parts = [batch for batch, _ in real]
+    if len({tuple(getattr(part, "shape", (0,)))[1:] for part in parts}) == 1:
+        if isinstance(parts[0], torch.Tensor):
+            return torch.cat(parts)[order]
+        if isinstance(parts[0], np.ndarray):
+            return np.concatenate(parts)[order]
+    items = [item for part in parts for item in part]
+    return [items[index] for index in order]
+
+
+def _are_fields(outputs: list[Any], rows: Sequence[Indices]) -> bool:
+    """Whether each output is a dict or tuple of values that each have an item for every row."""
+    for output, ids in zip(outputs, rows, strict=True):
+        if not isinstance(output, Mapping | tuple):
+            return False
+        if not all(_holds(value, len(ids) or 1) for value in _values(output)):
+            return False
+    return True
+
+
+def _values(output: Mapping[Any, Any] | tuple[Any, ...]) -> Any:
+    return output.values() if isinstance(output, Mapping) else output
+
+
+def _holds(value: Any, items: int) -> bool:
+    listed = isinstance(value, list) or (isinstance(value, Sized) and getattr(value, "ndim", 0) > 0)
+    return listed and len(value) == items
+
+
+def _by_batch(outputs: Any, rows: Sequence[Indices]) -> list[Any] | None:
+    sizes = [len(ids) or 1 for ids in rows]
+    if isinstance(outputs, list) and len(outputs) == len(sizes) and all(map(_holds, outputs, sizes)):
+        return [_on_cpu(output) for output in outputs]
+    if not _holds(outputs, sum(sizes)):
+        return None
+    return [_on_cpu(outputs[end - size : end]) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+
+
+def _on_cpu(output: Any) -> Any:
+    if isinstance(output, list):
+        return list(map(_on_cpu, output))
+    # A copy, since a slice would be sent with all of the tensor that it is from.
+    return output.detach().to("cpu", copy=True) if isinstance(output, torch.Tensor) else output

@@ -1,0 +1,54 @@
+"""Where a loader or sampler stands. It is the same on every rank, so a state loads on any world size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from .checks import check_whole
+from .drawing import Identity
+
+_FORMAT = 1
+
+
+class Resumable(ABC):
+    """A finished pass advances `epoch`. A pass after an abandoned one starts where that one began."""
+
+    passes_epochs_on = True
+    """Tells `set_epoch` not to look inside."""
+
+    epoch = 0
+    _pass_start = 0
+    _consumed = 0
+
+    @property
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    def set_epoch(self, epoch: int) -> None:
+        """Setting the current epoch keeps a loaded position, since loops do that right after a resume."""
+        check_whole(0, epoch=epoch)
+        if epoch != self.epoch:
+            self._move_to(int(epoch))
+
+    def _move_to(self, epoch: int, consumed: int = 0) -> None:
+        self.epoch, self._pass_start, self._consumed = epoch, consumed, consumed
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after what has been handed out so far, in plain values."""
+        return self._state(self.epoch, self._consumed)
+
+    def _state(self, epoch: int, consumed: int) -> dict[str, Any]:
+        return {"format": _FORMAT, "epoch": epoch, "consumed": consumed, "plan": dict(self.identity)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != _FORMAT or not {"epoch", "consumed", "plan"} <= state.keys():
+            raise ValueError(f"this is not a loader's or sampler's state of format {_FORMAT}")
+        now = self.identity
+        if state["plan"].keys() - now.keys() or state["plan"].get("unit") != now.get("unit"):
+            raise ValueError(f"the state is not from a {type(self).__name__}")
+        if changes := [
+            f"{name} was {old}, is {now[name]}" for name, old in state["plan"].items() if old != now[name]
+        ]:
+            raise ValueError(f"the state is from other data or settings: {'; '.join(changes)}")
+        check_whole(0, epoch=state["epoch"], consumed=state["consumed"])
+        self._move_to(state["epoch"], state["consumed"])

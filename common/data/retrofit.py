@@ -1,0 +1,99 @@
+"""Makes a DataLoader that someone else built a distributed one."""
+
+import copy
+import warnings
+from operator import itemgetter
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from .loader import Loader, make_loader
+from .ranks import Place, find_place
+from .samplers import DistributedProxySampler, DistributedSampler, is_distributed
+
+_WORKER_SETTINGS = ("pin_memory", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers")
+
+
+def distribute(
+    dataloader: Any,
+    rank: int | None = None,
+    world_size: int | None = None,
+    *,
+    seed: int = 0,
+    even_divisible: bool | None = None,
+    group: Any = None,
+) -> Any:
+    """A copy that yields this rank's share, with every other setting kept, the batch size of a rank too.
+
+    A loader that is split already comes back as it is. By default a few rows are repeated, so that all
+    ranks take the same steps. For evaluation, `even_divisible=False` repeats none.
+    """
+    if isinstance(dataloader, Loader):
+        return dataloader
+    if not isinstance(dataloader, DataLoader):
+        raise TypeError(f"distribute takes a DataLoader, not a {type(dataloader).__name__}")
+    streamed = isinstance(dataloader.dataset, IterableDataset)
+    if is_distributed([dataloader.sampler, dataloader.batch_sampler]) or (
+        streamed and is_distributed(dataloader.dataset)
+    ):
+        return dataloader
+    place = find_place(rank, world_size, group=group)
+    if streamed:
+        return _from_stream(dataloader, place, seed)
+
+    options: dict[str, Any] = {"num_replicas": place.size, "rank": place.rank, "seed": seed}
+    options["even_divisible"] = even_divisible is not False
+    batches, changes = dataloader.batch_sampler, dict[str, Any](_iterator=None)
+    if batches is None or type(batches) is BatchSampler:
+        original = dataloader.sampler if batches is None else batches.sampler
+        sampler = changes["sampler"] = _split(original, options)
+        if batches is not None:
+            changes["batch_sampler"] = BatchSampler(sampler, batches.batch_size, batches.drop_last)
+        if isinstance(original, SequentialSampler) and even_divisible is None:
+            _warn_of_repeats(sampler.total_size - len(original))
+    else:
+        changes["batch_sampler"] = DistributedProxySampler(batches, **options)
+    distributed = copy.copy(dataloader)
+    # DataLoader forbids setting these, but building a new one would lose a subclass's own arguments.
+    vars(distributed).update(changes)
+    return distributed
+
+
+def _split(sampler: Any, options: dict[str, Any]) -> DistributedSampler:
+    if type(sampler) is SequentialSampler:
+        return DistributedSampler(sampler.data_source, shuffle=False, **options)
+    if (
+        type(sampler) is RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    ):
+        return DistributedSampler(sampler.data_source, **options)
+    return DistributedProxySampler(sampler, **options)
+
+
+def _warn_of_repeats(rows: int) -> None:
+    if rows:
+        warnings.warn(
+            f"{rows} rows are repeated to give all ranks as many. That would bias a score: pass"
+            " even_divisible=False for evaluation, or True for training.",
+            stacklevel=3,
+        )
+
+
+def _from_stream(dataloader: Any, place: Place, seed: int) -> Loader:
+    settings = {name: getattr(dataloader, name) for name in (*_WORKER_SETTINGS, "multiprocessing_context")}
+    settings["collate_fn"] = dataloader.collate_fn
+    if dataloader.batch_size is None:  # The stream yields whole batches.
+        settings |= {"transform": dataloader.collate_fn, "collate_fn": itemgetter(0)}
+    return make_loader(
+        dataloader.dataset,
+        (dataloader.batch_size or 1) * place.size,
+        seed=seed,
+        shuffle=False,
+        shuffle_buffer=1,
+        drop_last=dataloader.drop_last,
+        rank=place.rank,
+        world_size=place.size,
+        workers=dataloader.num_workers,
+        **settings,
+    )

@@ -1,0 +1,237 @@
+"""Samplers for code that builds its own DataLoader. Ranks take the positions of one sequence in turn."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import chain
+from operator import length_hint
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from .checks import check_whole
+from .drawing import Drawing, Identity
+from .order import Indices, Purpose, key
+from .position import Resumable
+from .ranks import find_place
+from .seeding import generators_restored, seed_generators
+from .wrappers import parts_of, set_epoch
+
+_CHUNK = 65_536
+
+
+class DistributedSampler(Resumable, torch.utils.data.DistributedSampler[int]):
+    """torch's sampler, but it reshuffles by itself, resumes on any world size, and holds no list of rows.
+
+    Where the rows don't divide among the ranks, the first are repeated, or with `drop_last` the last are
+    left out. With `even_divisible=False` and no `drop_last`, some ranks get one row fewer instead.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        even_divisible: bool = True,
+        group: Any = None,
+    ) -> None:
+        place = find_place(rank, num_replicas, group=group)
+        self.dataset, self.num_replicas, self.rank = cast(Any, dataset), place.size, place.rank
+        self.shuffle, self.seed, self.drop_last, self.even_divisible = (
+            shuffle,
+            seed,
+            drop_last,
+            even_divisible,
+        )
+        self.drawing = self._drawing(len(dataset))
+        if drop_last and len(self.drawing) < place.size:
+            raise ValueError(f"drop_last leaves nothing: {len(self.drawing)} rows for {place.size} ranks")
+        self._latest_pass = (0, 0)
+        self._chunk: Iterator[Any] = iter(())
+
+    def _drawing(self, rows: int) -> Drawing:
+        return Drawing(rows, seed=self.seed, shuffle=self.shuffle)
+
+    @property
+    def identity(self) -> Identity:
+        return self.drawing.identity | {"unit": "rows"}
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        """What this pass yields on all ranks together."""
+        left = max(0, self._epoch_size() - self._pass_start)
+        if self.drop_last:
+            return left - left % self.num_replicas
+        return left + (-left % self.num_replicas if self.even_divisible else 0)
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(range(self.rank, self.total_size, self.num_replicas))
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        # Chained lists, since a generator's step for each index would cost more than the permutation.
+        return chain.from_iterable(self._chunks())
+
+    def _chunks(self) -> Iterator[Iterator[Any]]:
+        epoch, start = self._latest_pass = self.epoch, self._pass_start
+        size, stride = self._epoch_size(), self.num_replicas
+        mine = range(start + self.rank, start + self.total_size, stride)
+
+        def rows(part: range) -> list[Any]:
+            return self._rows_at(epoch, np.arange(part.start, part.stop, stride) % size)
+
+        for first in range(0, len(mine) - 1, _CHUNK):
+            part = mine[:-1][first : first + _CHUNK]
+            self._chunk, self._consumed = iter(rows(part)), start + (first + len(part)) * stride
+            yield self._chunk
+        last = rows(mine[-1:])
+        # Before the last row and not after it, since many loops stop at len() and never ask for more.
+        self._move_to(epoch + 1)
+        yield iter(last)
+
+    def _move_to(self, epoch: int, consumed: int = 0) -> None:
+        super()._move_to(epoch, consumed)
+        self._chunk = iter(())
+
+    def _epoch_size(self) -> int:
+        return len(self.drawing)
+
+    def _rows_at(self, epoch: int, positions: Indices) -> list[Any]:
+        return self.drawing.rows_at(epoch, positions).tolist()
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Workers read ahead, so with them give the rows that this rank has `consumed` in this pass."""
+        if consumed is None:
+            return self._state(self.epoch, self._consumed - length_hint(self._chunk) * self.num_replicas)
+        check_whole(0, consumed=consumed)
+        epoch, start = self._latest_pass if consumed else (self.epoch, self._pass_start)
+        return self._state(epoch, start + consumed * self.num_replicas)
+
+
+class DistributedWeightedRandomSampler(DistributedSampler):
+    """One weighted draw from the whole dataset, split over the ranks, so the weights hold at any size.
+
+    An epoch has as many draws as there are rows, or `num_samples` in all, or `num_samples_per_rank` on
+    each rank. A `generator` gives only its initial seed. `shuffle` is there for MONAI's callers.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        weights: ArrayLike,
+        num_samples_per_rank: int | None = None,
+        *,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+        replacement: bool = True,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        even_divisible: bool = True,
+        group: Any = None,
+    ) -> None:
+        check_whole(1, num_samples_per_rank=num_samples_per_rank, num_samples=num_samples)
+        if num_samples and num_samples_per_rank:
+            raise ValueError("give either num_samples or num_samples_per_rank")
+        self.weights, self.replacement = weights, replacement
+        self._in_all, self._per_rank = num_samples, num_samples_per_rank
+        seed = seed if generator is None else generator.initial_seed()
+        super().__init__(
+            dataset, num_replicas, rank, True, seed, drop_last, even_divisible=even_divisible, group=group
+        )
+
+    def _drawing(self, rows: int) -> Drawing:
+        size = self._per_rank * self.num_replicas if self._per_rank else self._in_all
+        return Drawing(
+            rows, seed=self.seed, weights=self.weights, replacement=self.replacement, epoch_size=size
+        )
+
+
+class DistributedProxySampler(DistributedSampler):
+    """Splits what any sampler, or batch sampler, yields.
+
+    Every rank runs it under the same seed, set in torch, NumPy and `random` and in the generators that
+    it holds as attributes. It must draw from no other source of chance.
+    """
+
+    def __init__(
+        self,
+        sampler: Iterable[Any],
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        *,
+        seed: int = 0,
+        drop_last: bool = False,
+        even_divisible: bool = True,
+        group: Any = None,
+    ) -> None:
+        if is_distributed(sampler):
+            raise ValueError(f"this {type(sampler).__name__} is split over ranks already")
+        self.sampler, self.seed = sampler, seed
+        self._listed: tuple[int, Sequence[Any]] | None = None
+        first = self._epoch_of_sampler(0)
+        super().__init__(
+            range(len(first)),
+            num_replicas,
+            rank,
+            False,
+            seed,
+            drop_last,
+            even_divisible=even_divisible,
+            group=group,
+        )
+
+    @property
+    def identity(self) -> Identity:
+        return super().identity | {"sampler": type(self.sampler).__name__}
+
+    def _epoch_size(self) -> int:
+        return len(self._epoch_of_sampler(self.epoch))
+
+    def _rows_at(self, epoch: int, positions: Indices) -> list[Any]:
+        listed = self._epoch_of_sampler(epoch)
+        return [listed[position] for position in positions.tolist()]
+
+    def _epoch_of_sampler(self, epoch: int) -> Sequence[Any]:
+        if self._listed is None or self._listed[0] != epoch:
+            seed = key(self.seed, Purpose.FOREIGN_SAMPLER, epoch)
+            with generators_restored():
+                seed_generators(seed)
+                _seed_held_generators(self.sampler, seed)
+                set_epoch(self.sampler, epoch)
+                listed = list(self.sampler)
+            if not listed:
+                raise ValueError(f"the sampler is empty in epoch {epoch}, or can be read only once")
+            self._listed = epoch, listed
+        return self._listed[1]
+
+
+def _seed_held_generators(sampler: Any, seed: int) -> None:
+    for part in parts_of(sampler):
+        for held in getattr(part, "__dict__", {}).values():
+            if isinstance(held, torch.Generator):
+                held.manual_seed(seed)
+            elif isinstance(held, np.random.Generator):
+                held.bit_generator.state = type(held.bit_generator)(seed).state
+            elif isinstance(held, np.random.RandomState | random.Random):
+                held.seed(seed >> 32)
+
+
+def is_distributed(sampler: Any) -> bool:
+    """Whether it, or a sampler inside it, yields one rank's share: ours, torch's, Accelerate's or alike."""
+    pairs = (("num_replicas", "rank"), ("world_size", "rank"), ("num_processes", "process_index"))
+    return any(
+        all(isinstance(getattr(part, name, None), int) for name in pair)
+        for part in parts_of(sampler)
+        for pair in pairs
+    )

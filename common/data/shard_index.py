@@ -1,0 +1,198 @@
+"""Writes tar shards, and finds where in them each sample lies."""
+
+import hashlib
+import io
+import json
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .checks import check_whole
+from .once import StrPath, build_once
+from .order import Indices
+from .shard_fields import encode
+
+FORMAT = 1
+INDEX, SPANS = "index.json", "index.npy"
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    rows: int
+    bytes: int
+    sha256: str
+
+
+def split_name(member: tarfile.TarInfo) -> tuple[str, str] | None:
+    """A member's (key, field), split at the first dot of its last part. None if it is not a sample's."""
+    folder, slash, name = member.name.rpartition("/")
+    stem, dot, field = name.partition(".")
+    top = member.name.partition("/")[0]
+    is_metadata = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
+    if not member.isfile() or not stem or not dot or is_metadata or name == "Thumbs.db":
+        return None
+    return folder + slash + stem, field.lower()
+
+
+def scan(paths: Sequence[Path]) -> tuple[list[Shard], Indices]:
+    """The shards, and each sample's first and last byte in its shard."""
+    shards, spans = [], []
+    for path in paths:
+        spans.append(np.array(_spans_in(path), dtype=np.int64).reshape(-1, 2))
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        shards.append(Shard(path.name, len(spans[-1]), path.stat().st_size, digest))
+    return shards, np.concatenate(spans)
+
+
+def _spans_in(path: Path) -> list[list[int]]:
+    spans: list[list[int]] = []
+    fields: dict[str, set[str]] = {}
+    try:
+        with tarfile.open(path, "r:") as tar:
+            latest = None
+            for member in tar:
+                if member.islnk() or member.issym():
+                    raise ValueError(
+                        f"{path}: {member.name} is a link; pack with tar --dereference --hard-dereference"
+                    )
+                if not (named := split_name(member)):
+                    continue
+                key, field = named
+                if key != latest and key in fields and field not in fields[key]:
+                    raise ValueError(
+                        f"{path}: the files of {key!r} are not adjacent; pack with tar --sort=name"
+                    )
+                if key != latest:
+                    latest, fields[key] = key, set()
+                    spans.append([member.offset, 0])
+                if field in fields[key]:
+                    raise ValueError(f"{path} holds {member.name} twice in a row")
+                fields[key].add(field)
+                spans[-1][1] = tar.offset
+            # tarfile takes a damaged header, or a cut between two members, for the archive's end.
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"cut short or damaged at byte {tar.offset}")
+    except tarfile.TarError as error:
+        raise ValueError(
+            f"{path} is not a whole, plain tar file ({error}). Unpack a compressed one, with gunzip say."
+        ) from None
+    return spans
+
+
+def tars_in(folder: Path) -> list[Path]:
+    # Compressed ones too, to be refused by name and not left out in silence.
+    endings = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
+    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(endings))
+
+
+def index_shards(folder: StrPath) -> None:
+    """Writes the index for tars from another tool, which would otherwise be read through at each start."""
+    folder = Path(folder)
+    if not (paths := tars_in(folder)):
+        raise ValueError(f"{folder} has no .tar file")
+    shards, spans = scan(paths)
+    # index.json comes last, and whole: it says that the index is there.
+    (folder / INDEX).unlink(missing_ok=True)
+    np.save(folder / SPANS, spans)
+    partial = folder / f".{INDEX}.partial"
+    partial.write_text(json.dumps({"format": FORMAT, "shards": list(map(asdict, shards))}, indent=1) + "\n")
+    partial.replace(folder / INDEX)
+
+
+def read_index(folder: Path) -> tuple[list[Shard], Indices]:
+    advice = "index_shards(folder) writes the index anew"
+    try:
+        stored = json.loads((folder / INDEX).read_bytes())
+        newer = stored["format"] > FORMAT
+        shards = [] if newer else [Shard(**shard) for shard in stored["shards"]]
+        spans = np.asarray(np.load(folder / SPANS, mmap_mode="r"))
+        fits = spans.shape == (sum(shard.rows for shard in shards), 2) and spans.dtype == np.int64
+        listed = {shard.name: shard.bytes for shard in shards}
+    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"the index in {folder} is damaged ({error!r}); {advice}") from None
+    if newer:
+        raise ValueError(f"{folder / INDEX} has format {stored['format']}, which needs a newer samestep")
+    if not fits:
+        raise ValueError(f"{folder / SPANS} does not belong to {INDEX}; {advice}")
+    present = {path.name: path.stat().st_size for path in tars_in(folder)}
+    for name in {**listed, **present}:
+        if listed.get(name) != present.get(name):
+            fault = "is missing" if name not in present else "is new" if name not in listed else "has changed"
+            raise ValueError(
+                f"{folder / name} {fault} since the index was written. If that is meant, {advice}."
+            )
+    return shards, spans
+
+
+def write_shards(
+    samples: Iterable[Mapping[str, Any]], folder: StrPath, *, max_rows: int = 10_000, max_bytes: int = 2**30
+) -> Path:
+    """Writes samples such as `{"jpg": data, "cls": 3}` into a new folder, which appears whole or not at all.
+
+    `__key__` names a sample; the default is its number. Equal samples give equal bytes.
+    """
+    check_whole(1, max_rows=max_rows, max_bytes=max_bytes)
+    folder = Path(folder)
+    if folder.is_file() or any(folder.glob("[!.]*")):
+        raise ValueError(f"{folder} is not empty; shards go into a new folder")
+
+    def fill(empty: Path) -> None:
+        encoded = _encoded(samples)
+        sample = next(encoded, None)
+        if sample is None:
+            raise ValueError("there are no samples to write")
+        for number in count():
+            with tarfile.open(empty / f"shard-{number:06d}.tar", "w", format=tarfile.PAX_FORMAT) as tar:
+                for _ in range(max_rows):
+                    for name, data in sample.items():
+                        member = tarfile.TarInfo(name)
+                        member.size = len(data)
+                        tar.addfile(member, io.BytesIO(data))
+                    sample = next(encoded, None)
+                    if sample is None or tar.offset + sum(map(len, sample.values())) > max_bytes:
+                        break
+            if sample is None:
+                break
+        index_shards(empty)
+
+    if not folder.exists():
+        return build_once(folder, fill)
+    # An empty folder may be a mount point or the working folder, which can't be replaced.
+    built = build_once(folder / ".shards", fill)
+    # The index goes first, so that a reader names any shard that a kill kept from following.
+    for path in sorted(built.iterdir()):
+        path.rename(folder / path.name)
+    built.rmdir()
+    return folder
+
+
+def _encoded(samples: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, bytes]]:
+    previous = None
+    for number, sample in enumerate(samples):
+        key, members = str(sample.get("__key__", f"{number:09d}")), {}
+        if key == previous or key.startswith("/") or ".." in key.split("/"):
+            raise ValueError(f"sample {number}: the key {key!r} repeats the one before, or leaves the folder")
+        for field, value in sample.items():
+            if field.startswith("__"):
+                continue
+            if split_name(tarfile.TarInfo(f"{key}.{field}")) != (key, field):
+                raise ValueError(
+                    f"sample {number}: {key}.{field} would not read back. A key's last part takes no dot,"
+                    " and a field no slash or capital."
+                )
+            try:
+                members[f"{key}.{field}"] = encode(field, value)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"sample {number}, field {field!r}: {error}") from None
+        if not members:
+            raise ValueError(f"sample {number} has no fields")
+        previous = key
+        yield members

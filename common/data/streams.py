@@ -1,0 +1,183 @@
+"""Data that can only be read from its start, and whose length may be unknown.
+
+Every rank reads the whole stream under one seed and keeps its share. That needs no communication, and
+all ranks find the end at the same step.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from .checks import check_whole, checked_sides
+from .drawing import Draws, Identity
+from .order import Indices, Purpose, key
+from .plan import Plan
+from .ranks import find_place
+from .seeding import generators_restored, seed_generators
+from .wrappers import set_epoch
+
+Stream = Iterable[Any] | Callable[[], Iterable[Any]]
+
+
+def _read_blocks(stream: Stream, size: int, seed: int, epoch: int) -> Iterator[list[Any]]:
+    """Lists of `size` items, and a shorter last one. A stream that shuffles does so alike on every rank."""
+    items = None
+    for number in count():
+        with generators_restored(), _as_only_reader():
+            seed_generators(key(seed, Purpose.STREAM, epoch, number))
+            if items is None:
+                set_epoch(stream, epoch)
+                items = iter(stream if isinstance(stream, Iterable) else stream())
+            block = list(islice(items, size))
+        if not block and not number:
+            raise ValueError("the stream is empty, or can be read only once: give a function that opens it")
+        if block:
+            yield block
+        if len(block) < size:
+            return
+
+
+@contextmanager
+def _as_only_reader() -> Iterator[None]:
+    """A stream that splits itself over DataLoader's workers would otherwise be split twice."""
+    worker, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = worker
+
+
+class StreamPlan:
+    """Reads about `buffer` rows at a time, and plans each such block as a dataset of its own."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        *,
+        global_batch: int | None,
+        max_tokens: int | None,
+        lengths: Callable[[Any], Any] | None,
+        group_by_length: bool,
+        drop_last: bool,
+        seed: int,
+        shuffle: bool,
+        buffer: int,
+    ) -> None:
+        check_whole(1, shuffle_buffer=buffer)
+        self.stream, self.lengths, self.seed = stream, lengths, seed
+        self.global_batch, self.drop_last = global_batch, drop_last
+        self.options: dict[str, Any] = {
+            "global_batch": global_batch,
+            "max_tokens": max_tokens,
+            "shuffle": shuffle,
+        }
+        self.options |= {"group_by_length": group_by_length, "drop_last": drop_last}
+        # A plan of one step refuses bad arguments now, and not at the first pass.
+        rows = global_batch if isinstance(global_batch, int) and global_batch > 0 else 1
+        Plan(rows, lengths=[1] * rows if lengths else None, seed=seed, **self.options)
+        self.block_rows = buffer + -buffer % (global_batch or 1)
+        self.identity: Identity = self.options | {"seed": seed, "shuffle_buffer": self.block_rows}
+        self._latest = StreamEpoch(self, 0)
+
+    def epoch(self, number: int) -> "StreamEpoch":
+        if self._latest.number != number:
+            self._latest = StreamEpoch(self, number)
+        return self._latest
+
+    def sides_of(self, step: Draws) -> Indices | None:
+        assert step.items is not None
+        return checked_sides(list(map(self.lengths, step.items)), len(step)) if self.lengths else None
+
+
+class StreamEpoch:
+    def __init__(self, plan: StreamPlan, number: int) -> None:
+        self._plan, self.number = plan, number
+        self.dropped = 0
+        """The rows that `drop_last` left out, known once the stream has ended."""
+
+    def __len__(self) -> int:
+        stream, batch = self._plan.stream, self._plan.global_batch
+        if not isinstance(stream, Sized) or not batch:
+            raise TypeError("the number of steps in this stream is not known before its end")
+        return len(stream) // batch if self._plan.drop_last else -(-len(stream) // batch)
+
+    def steps(self, consumed: int = 0) -> Iterator[Draws]:
+        """The stream has to be read up to that step, but nothing before it is transformed."""
+        return islice(self._steps(), consumed, None)
+
+    def _steps(self) -> Iterator[Draws]:
+        plan = self._plan
+        for index, block in enumerate(_read_blocks(plan.stream, plan.block_rows, plan.seed, self.number)):
+            start, items = index * plan.block_rows, np.fromiter(block, object, len(block))
+            if plan.drop_last and plan.global_batch:
+                self.dropped = len(block) % plan.global_batch
+                items = items[: len(block) - self.dropped]
+                if not len(items) and index:
+                    return
+            lengths = list(map(plan.lengths, items)) if plan.lengths and len(items) else None
+            seed = key(plan.seed, Purpose.ORDER, self.number, index)
+            try:
+                steps = (
+                    Plan(len(items) or len(block), lengths=lengths, seed=seed, **plan.options)
+                    .epoch(0)
+                    .steps()
+                )
+            except ValueError as error:
+                raise ValueError(f"counting from row {start} of the stream, {error}") from None
+            for step in steps:
+                yield Draws(self.number, step.rows + start, step.positions + start, items=items[step.rows])
+
+
+class ShardedBatches:
+    """A reader of this rank's batches. Each call gives the next epoch."""
+
+    passes_epochs_on = True
+
+    def __init__(self, reader: Stream, rank: int, world_size: int, drop_last: bool, seed: int) -> None:
+        self.reader, self.rank, self.world_size = reader, rank, world_size
+        self.drop_last, self.seed = drop_last, seed
+        self.epoch = 0
+        self.weight = 1.0
+        """For the current batch's loss under DDP's averaging: 0 for a filler, and more for its peers."""
+        self.dropped = 0
+        """The batches that `drop_last` left out of the latest pass."""
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __call__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self.dropped = 0
+        rounds = _read_blocks(self.reader, self.world_size, self.seed, self.epoch)
+        for batches in islice(rounds, turn, None, workers):
+            if self.drop_last and len(batches) < self.world_size:
+                self.dropped = len(batches)
+            else:
+                self.weight = self.world_size / len(batches) if self.rank < len(batches) else 0.0
+                yield batches[self.rank % len(batches)]
+        self.epoch += 1
+
+
+def shard_batches(
+    reader: Callable[[], Iterable[Any]],
+    rank: int | None = None,
+    world_size: int | None = None,
+    *,
+    drop_last: bool = False,
+    seed: int = 0,
+    group: Any = None,
+) -> ShardedBatches:
+    """Deals a reader's batches to the ranks in turn, and inside a DataLoader to its workers too.
+
+    All ranks get equally many: in a short last round, those without a batch repeat one at weight 0.
+    """
+    if not callable(reader):
+        raise TypeError("the reader must be a function that returns an iterator of batches")
+    place = find_place(rank, world_size, group=group)
+    return ShardedBatches(reader, place.rank, place.size, drop_last, seed)

@@ -1,0 +1,121 @@
+import os
+import time
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from common.data import SyntheticDataset, build_once, make_loader, one_at_a_time
+from common.data.machine import allowed_cores, auto_workers
+from support import needs_cuda, on_ranks
+
+
+def prepare(root, world):
+    def build(folder):
+        with (root / "builders").open("a") as file:
+            file.write("x")
+        time.sleep(0.3)
+        (folder / "data").write_text("whole")
+
+    with one_at_a_time(root / "download"):
+        if not (root / "download").exists():
+            (root / "download").mkdir()
+            build(root / "download")
+    return [
+        (folder / "data").read_text() for folder in (root / "download", build_once(root / "built", build))
+    ]
+
+
+def test_one_rank_builds_and_the_others_wait(tmp_path):
+    assert on_ranks(3, prepare, tmp_path) == [["whole", "whole"]] * 3
+    assert (tmp_path / "builders").read_text() == "xx"
+
+
+def test_a_failed_build_leaves_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        build_once(tmp_path / "built", lambda folder: (folder / "half").touch() or 1 / 0)
+    assert list(build_once(tmp_path / "built", lambda folder: None).iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "800000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert allowed_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("variables", "workers"),
+    [({"LOCAL_WORLD_SIZE": "4"}, 7), ({"SLURM_CPUS_PER_TASK": "6"}, 5), ({"HOROVOD_LOCAL_SIZE": "64"}, 0)],
+)
+def test_the_ranks_of_a_node_share_its_cores(monkeypatch, variables, workers):
+    monkeypatch.setattr("common.data.machine.allowed_cores", lambda: 32)
+    monkeypatch.setattr(os, "environ", variables)
+    assert auto_workers(128) == workers
+
+
+def on_one_core(world):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    loader = make_loader(range(4), 2, workers="auto", timeout=5, prefetch_factor=4, persistent_workers=True)
+    return len(list(loader)), psutil.Process().children()
+
+
+def test_one_allowed_core_means_no_workers():
+    assert on_ranks(1, on_one_core) == [(2, [])]
+
+
+def test_a_stuck_worker_times_out():
+    with pytest.raises(RuntimeError, match="timed out"):
+        list(make_loader([2], 1, transform=time.sleep, workers=1, timeout=0.2))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_batches_arrive_on_the_device_and_only_those_handed_out_count(device):
+    dataset = [{"x": torch.full([3], row), "name": str(row)} for row in range(10)]
+    loader = make_loader(dataset, 2, device=device)
+    batches = list(islice(loader, 3))
+    assert {batch["x"].device.type for batch in batches} == {device}
+    assert loader.state_dict()["consumed"] == 3
+    for moved, plain in zip(loader, make_loader(dataset, 2), strict=True):
+        assert moved["name"] == plain["name"] and (
+            moved["x"].is_meta or torch.equal(moved["x"].cpu(), plain["x"])
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8])
+def test_synthetic_batches_have_the_shape_type_and_memory_format(dtype):
+    dataset = SyntheticDataset(10**9, (3, 8, 6), 7, dtype=dtype, memory_format=torch.channels_last)
+    inputs, classes = next(iter(make_loader(dataset, 16, collate_fn=dataset.collate)))
+    assert (inputs.shape, inputs.dtype) == ((16, 3, 8, 6), dtype)
+    assert inputs.is_contiguous(memory_format=torch.channels_last) and inputs.float().std() > 0.9
+    assert set(classes.tolist()) <= set(range(7))
+    with pytest.raises(ValueError, match="3 dimensions"):
+        SyntheticDataset(5, (8,), memory_format=torch.channels_last)
+
+
+def private_megabytes(rows):
+    return psutil.Process().memory_full_info().uss / 2**20
+
+
+def test_a_workers_memory_stays_flat_over_millions_of_rows():
+    rows = 4_000_000
+    arrays = {"lengths": np.arange(rows) % 50 + 1, "weights": np.arange(rows) % 3 + 1}
+    # One row in a hundred touches every page that a Python list of them would fill.
+    loader = make_loader(
+        np.arange(rows), 1000, epoch_size=rows // 100, workers=1, collate_fn=private_megabytes, **arrays
+    )
+    used = list(loader)
+    assert len(used) == 40 and max(used) - used[1] < 8

@@ -1,0 +1,95 @@
+"""The library among other people's code."""
+
+import json
+import shutil
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+from rows import flat, simulated, steps_of
+
+from common.data import DistributedSampler, DistributedWeightedRandomSampler
+from support import ROOT, TORCHRUN, run
+
+
+def test_inside_lightning_ignite_and_plain_ddp(tmp_path):
+    run(*TORCHRUN, 2, Path(__file__).with_name("own_loops.py"), tmp_path, cwd=tmp_path)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    assert all(seen["plain"] == seen["ignite"] == seen["in_lightning"] for seen in ranks)
+    for name in ranks[0]["plain"]:
+        epochs = [a + b for a, b in zip(*(seen["plain"][name] for seen in ranks), strict=True)]
+        assert len(set(map(tuple, epochs))) == 3
+        assert all((len(rows) == 22 and len(set(rows)) == 22) or name == "weighted" for rows in epochs)
+    weighted = DistributedWeightedRandomSampler(range(22), range(22), num_replicas=2, rank=1)
+    assert ranks[1]["plain"]["weighted"] == [list(weighted) for _ in range(3)]
+
+
+def test_agrees_with_monai():
+    from monai import data as monai
+
+    for size in (5, 12, 13):
+        for even in (False, True):
+            for rank in range(4):
+                options = {"num_replicas": 4, "rank": rank, "even_divisible": even, "shuffle": False}
+                assert list(DistributedSampler(range(size), **options)) == list(
+                    monai.DistributedSampler(range(size), **options)
+                )
+                options |= {"weights": [1] * size, "generator": torch.Generator()}
+                for per_rank in (None, 7):
+                    ours, theirs = (
+                        kind(range(size), num_samples_per_rank=per_rank, **options)
+                        for kind in (DistributedWeightedRandomSampler, monai.DistributedWeightedRandomSampler)
+                    )
+                    assert len(list(ours)) == len(list(theirs))
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+def test_torchdatas_loader_resumes_our_sampler():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        return StatefulDataLoader(
+            range(40), 4, sampler=DistributedSampler(range(40)), num_workers=1, collate_fn=list
+        )
+
+    stopped, resumed = make(), make()
+    seen = list(islice(stopped, 3))
+    resumed.load_state_dict(stopped.state_dict())
+    assert seen + list(resumed) == list(make())
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_hugging_face_dataset_is_a_dataset(streamed):
+    import datasets
+
+    dataset = datasets.Dataset.from_dict(
+        {"row": range(30), "text": ["x" * (row % 7 + 1) for row in range(30)]}
+    )
+    dataset = (
+        dataset.to_iterable_dataset(num_shards=3).shuffle(seed=0, buffer_size=5) if streamed else dataset
+    )
+    options = {"max_tokens": 20, "lengths": lambda row: len(row["text"]), "transform": lambda row: row["row"]}
+    steps = steps_of(simulated(dataset, 2, workers=1, **options))
+    assert steps == steps_of(simulated(dataset, 1, **options)) and sorted(flat(steps)) == list(range(30))
+
+
+def test_the_folder_works_under_another_name_with_only_torch_and_numpy(tmp_path):
+    shutil.copytree(
+        ROOT / "common/data", tmp_path / "project/feeding", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    script = """
+import sys, numpy.random, torch
+sys.modules["common"] = None
+before = set(sys.modules)
+from project.feeding import make_loader
+print([rows.tolist() for rows in make_loader(range(9), 4)])
+packages = {name.partition(".")[0] for name in set(sys.modules) - before}
+print(sorted(packages - sys.stdlib_module_names - {"torch", "numpy"}))
+"""
+    steps, imported = run(
+        sys.executable, "-c", script, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}
+    ).splitlines()
+    assert list(map(sorted, json.loads(steps))) == steps_of(simulated(range(9), 1, global_batch=4))
+    assert imported == "['project']"

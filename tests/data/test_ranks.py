@@ -1,0 +1,97 @@
+import os
+
+import pytest
+import torch.distributed as dist
+from rows import flat
+
+from common.data import DistributedSampler, make_loader
+from support import on_ranks
+
+TORCHRUN = "TORCHELASTIC_RUN_ID=a RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"
+SRUN = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=2"
+
+
+@pytest.fixture
+def place(monkeypatch):
+    def place(variables, **arguments):
+        monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+        loader = make_loader(range(9), 2, **arguments)
+        return loader.rank, loader.world_size
+
+    return place
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1)),
+        (TORCHRUN, (5, 8)),
+        ("HOROVOD_RANK=2 HOROVOD_SIZE=3", (2, 3)),
+        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3", (2, 3)),
+        ("PADDLE_TRAINER_ID=2 PADDLE_TRAINERS_NUM=3", (2, 3)),
+        (SRUN, (1, 2)),
+        (f"{SRUN} RANK=1 WORLD_SIZE=2", (1, 2)),
+        (f"{SRUN} {TORCHRUN}", (5, 8)),
+        (f"{SRUN} OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3", (2, 3)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", (0, 1)),  # A batch script.
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", (0, 1)),  # salloc's shell.
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_PTY_PORT=1", (0, 1)),  # srun --pty bash
+        ("RANK=0 WORLD_SIZE=1", (0, 1)),
+        ("RANK=-1 LOCAL_RANK=-1 WORLD_SIZE=", (0, 1)),
+    ],
+)
+def test_the_rank_comes_from_the_launcher(place, variables, expected):
+    assert place(variables) == expected
+    assert place(variables, rank=6, world_size=7) == (6, 7)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("RANK=1 WORLD_SIZE=4", "no launcher started"),
+        ("WORLD_SIZE=4", "no launcher started"),
+        (f"{TORCHRUN} HOROVOD_RANK=0 HOROVOD_SIZE=2", "both rank 5 of 8.*HOROVOD_RANK"),
+        (f"{SRUN} RANK=0 WORLD_SIZE=2", "both rank 1 of 2"),
+        ("HOROVOD_RANK=3 HOROVOD_SIZE=3", "rank 3, from HOROVOD_RANK"),
+        ("RANK=one WORLD_SIZE=2", "whole numbers"),
+    ],
+)
+def test_stale_or_contradictory_variables_are_refused(place, variables, message):
+    with pytest.raises(ValueError, match=message):
+        place(variables)
+
+
+def test_variables_set_by_hand_are_followed_aloud(place):
+    with pytest.warns(UserWarning, match="only the share of rank 1 of 4"):
+        assert place("RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost") == (1, 4)
+
+
+def test_local_rank_only_tells_whether_the_run_is_distributed(place):
+    assert place(TORCHRUN, local_rank=1) == (5, 8)
+    assert place("RANK=5 WORLD_SIZE=8", local_rank=1) == (5, 8)
+    assert place("RANK=5 WORLD_SIZE=8", local_rank=-1) == place("", local_rank=0) == (0, 1)
+    with pytest.raises(ValueError, match="local_rank is 1"):
+        place("", local_rank=1)
+
+
+def in_a_sub_group(world):
+    os.environ.update(RANK="7", WORLD_SIZE="9")
+    group = dist.new_group([1, 2])
+    everyone = list(DistributedSampler(range(6), shuffle=False))
+    if world.rank == 0:
+        with pytest.raises(ValueError, match="not a member"):
+            make_loader(range(5), 2, group=group)
+        return everyone, None, None
+    loader = make_loader(range(5), 2, train=False, group=group, collate_fn=list)
+    batches = list(loader)
+    return everyone, flat(batches), loader.gather(batches)
+
+
+def test_a_group_or_sub_group_outranks_the_variables():
+    rows = list(range(5))
+    assert on_ranks(3, in_a_sub_group) == [
+        ([0, 3], None, None),
+        ([1, 4], [0, 2, 4], rows),
+        ([2, 5], [1, 3, 4], rows),
+    ]
