@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Sourced by the other scripts. `use_environment [EXTRAS]` sets $python to an interpreter that has the project.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
