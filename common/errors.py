@@ -28,6 +28,12 @@ class InputError(Ending):
     status = 2
 
 
+class Planned(Ending):
+    """The caches are built and the plan is printed, which was all that was asked."""
+
+    status = 0
+
+
 class Stopped(Ending):
     """The run has saved a checkpoint and can be resumed. 75 is EX_TEMPFAIL, which schedulers retry."""
 

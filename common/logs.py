@@ -41,7 +41,7 @@ _handler = _Handler()
 def start(package: str, is_main: bool) -> None:
     """Shows what `common` and the recipe's package log."""
     _handler.setLevel(logging.INFO if is_main else logging.ERROR)
-    for name in ("common", package):
+    for name in {"common", package.partition(".")[0]}:
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO)
         logger.addHandler(_handler)

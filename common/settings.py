@@ -1,36 +1,22 @@
 """The settings that all recipes share. A field's type says whether a resume may change it."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
 from msgspec import Meta
 
 from common.errors import InputError
+from common.launch_settings import Launch
 from common.runs import RUN_RECORD
-
-_T = TypeVar("_T")
-Free = Annotated[_T, "free"]
-"""A resume may change it. A setting that is neither Free nor Once is part of the run."""
-Once = Annotated[_T, "once"]
-"""It holds for one invocation, and stays out of config.toml."""
-
-Count = Annotated[int, Meta(ge=1)]
-Whole = Annotated[int, Meta(ge=0)]
-Amount = Annotated[float, Meta(ge=0, le=1e30)]
-Fraction = Annotated[float, Meta(ge=0, lt=1)]
+from common.setting_types import Amount, Count, Fraction, Free, Once, Whole, seconds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Machine:
+class Machine(Launch):
     """Who computes, and in what portions."""
 
-    launcher: Once[Literal["auto", "python", "torchrun"]] = "auto"
-    """Who starts the processes. auto is torchrun for more than one."""
-    nproc: Once[Count | None] = None
-    """Number of processes. Default: one for each visible GPU, else one."""
     device: Once[Literal["auto", "cpu", "cuda"]] = "auto"
     """auto is CUDA where there is a GPU."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -47,11 +33,6 @@ class Machine:
     """Rows in an evaluation batch, where the two limits above allow it."""
     cache_dir: Once[Path | None] = None
     """For prepared data. Default: $SAMESTEP_CACHE, else ~/.cache/samestep."""
-
-    def check(self) -> None:
-        """Refuses settings that contradict each other."""
-        if self.launcher == "python" and (self.nproc or 1) > 1:
-            raise InputError(f"--launcher python runs one process; --nproc {self.nproc} needs torchrun")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +151,10 @@ class Settings(Machine):
     """Log every N steps."""
     trace: Free[bool] = False
     """Record each step's rows in trace.jsonl."""
+    wandb: Free[str | None] = None
+    """Also log to this Weights & Biases PROJECT or ENTITY/PROJECT."""
+    plan_only: Once[bool] = False
+    """Fetch the model, build the caches and print the plan, as `samestep prepare` does."""
     stop_at: Once[Count | None] = None
     """Save and exit with 75 after this step."""
     time_limit: Once[str | None] = None
@@ -234,11 +219,3 @@ class Recipe:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def seconds(duration: str) -> float:
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", duration):
-        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if match := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", duration):
-        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
-    raise InputError(f"--time-limit {duration!r} is not a duration such as 90, 45m, 12h, 2d or 1:30:00")

@@ -1,12 +1,16 @@
 """Turns signals into a request that the loop reads between steps."""
 
+import ctypes
 import math
 import os
 import signal
+import sys
 import time
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+_PR_SET_PDEATHSIG = 1
 
 _received: list[int] = []
 _deadline = math.inf
@@ -41,3 +45,10 @@ def ignore_in_worker(worker_id: int) -> None:
     """Schedulers signal every process of a job. A loader worker must live until its rank has saved."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    end_with_parent()
+
+
+def end_with_parent() -> None:
+    """For a process that ignores stop signals, and so could be left behind by a parent that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,13 +1,20 @@
 import os
+from contextlib import suppress
 
+import psutil
 import pytest
+from hypothesis import settings
 
 # No test may reach the network, and all but the CUDA tests want several processes on the CPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
-from hypothesis import settings
+# The tests may run inside a Slurm job, or with a wandb account at hand.
+
+for name in [name for name in os.environ if name.startswith(("SLURM_", "WANDB_"))]:
+    del os.environ[name]
+
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,6 +23,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["SAMESTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_HOME"] = str(
+        tmp_path_factory.mktemp("huggingface")
+    )  # Accelerate looks for a config there.
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +34,33 @@ def encoder(tmp_path_factory):
     from toy.encoder import write_encoder
 
     return write_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def started():
+    """Like support.start, but whatever a command leaves running is killed after the test."""
+    from support import start
+
+    processes = []
+
+    def started(*command, **options):
+        process = start(*command, **options)
+        processes.append(psutil.Process(process.pid))
+        return process
+
+    yield started
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+@pytest.fixture(scope="session")
+def exact_run(tmp_path_factory):
+    """The toy recipe's exact run, on one process and without a stop."""
+    from support import EXACT, TOY, run
+
+    out = tmp_path_factory.mktemp("exact")
+    run(*TOY, *EXACT, "--max-steps", 25, "--out", out, "--launcher", "python")
+    return out

@@ -1,15 +1,20 @@
 """Starts real ranks and real commands for the tests, and reads what they leave."""
 
+import importlib.util
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,6 +33,11 @@ TORCHRUN = [
 ]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node"]
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is not in ../shared/data")
+needs_horovod = pytest.mark.skipif(
+    not importlib.util.find_spec("horovod"), reason="launch/install_horovod.sh has not run"
+)
+TOY = [sys.executable, "-m", "toy.train"]
+EXACT = ["--exact", "--micro-batches", 4]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 # Ranks are forked from a server that has done the slow imports, so that one starts in milliseconds.
@@ -62,8 +72,32 @@ def _as_rank(rank, size, folder, function, arguments):
     return function(*arguments, DistributedWorld(torch.device("cpu"), rank))
 
 
+@cache
+def can_unshare():
+    return (
+        bool(shutil.which("unshare"))
+        and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+    )
+
+
+# Brings loopback up in a new namespace, where `ip` may not be installed, and then runs its arguments.
+_LOOPBACK_UP = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def without_network(*command):
+    return (
+        ["unshare", "--net", sys.executable, "-c", _LOOPBACK_UP, *command] if can_unshare() else list(command)
+    )
+
+
 def start(*command, gpu=False, env=None, **options):
     """Starts a command with the toy recipe importable, in a process group of its own."""
+    if "horovod" in command:  # Its rendezvous server listens on every interface.
+        command = without_network(*command)
     environment = os.environ | {
         "SAMESTEP_PYTHON": sys.executable,
         "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}",
@@ -119,3 +153,47 @@ def contents(folder):
     return {
         path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")
     }
+
+
+def ranks_of(process):
+    """The ranks among a started command's descendants, in order. Their workers inherit the variables."""
+
+    def rank(member):
+        with suppress(psutil.Error):
+            if any(word.endswith(".train") for word in member.cmdline()[1:4]):
+                return next(
+                    (int(member.environ()[n]) for n in ("RANK", "HOROVOD_RANK") if n in member.environ()),
+                    None,
+                )
+        return None
+
+    found = {}
+    with suppress(psutil.Error):
+        for member in psutil.Process(process.pid).children(recursive=True):
+            if rank(member) is not None and rank(member.parent()) is None:
+                found[rank(member)] = member
+    return [found[number] for number in sorted(found)]
+
+
+def wait_until_gone(processes):
+    def gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_until(lambda: all(map(gone, processes)), seconds=30)
+
+
+def wait_for_steps(process, folder, steps=3):
+    trace = folder / "trace.jsonl"
+    wait_until(
+        lambda: process.poll() is not None or (trace.exists() and trace.read_text().count("\n") >= steps)
+    )
+    assert process.poll() is None, process.stdout.read()
+
+
+def assert_saved_at_its_last_step(folder, output):
+    step = lines(folder / "trace.jsonl")[-1]["step"]
+    assert output.count(f"stopped after step {step} ") == 1, output
+    assert "Traceback" not in output, output
+    assert (folder / f"checkpoints/step-{step:08d}").exists()

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from common.errors import Ending, InputError, suggest
+from common.launched import FOLDER_VARIABLE
 
 _USAGE = """\
 samestep: the same training run on any number of GPUs
 
   samestep train RECIPE [flags]                     train, or resume the same command's run
+  samestep prepare RECIPE [flags]                   fetch, build the caches and print the plan
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
   samestep predict RUN --input PATH --output PATH   apply a run's model to new input
+  samestep doctor [--nproc N]                       describe this machine, and try an all-reduce
 
 RUN is a run folder, for its final model, or a saved model such as RUN/best.
 Add --help to a command for its flags. Recipes: {recipes}
@@ -36,6 +40,8 @@ def train_as_script(package: str | None) -> NoReturn:
 
 def _exit_with(command: Callable[[], int]) -> NoReturn:
     try:
+        # Over ssh, Horovod fails in silence to enter a folder with a space in its name.
+        os.chdir(os.environ.pop(FOLDER_VARIABLE, "."))
         sys.exit(command())
     except Ending as ending:
         from common.cli.rank import report
@@ -44,7 +50,9 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
-    commands = ("train", "eval", "predict")
+    commands = ("train", "prepare", "eval", "predict", "doctor")
+    if arguments[:1] == ["doctor"]:
+        return _doctor(arguments[1:])
     command, target, flags = *[*arguments, "", ""][:2], arguments[2:]
     if {command, target} & {"-h", "--help"} or not command:
         print(_USAGE.format(recipes=", ".join(_recipes())))
@@ -52,10 +60,10 @@ def _run(arguments: list[str]) -> int:
     if command not in commands:
         raise InputError(f"there is no command {command!r}. {suggest(command, commands)}")
     if not target or target.startswith("-"):
-        wanted = f"a recipe ({', '.join(_recipes())})" if command == "train" else "a run folder"
+        wanted = f"a recipe ({', '.join(_recipes())})" if command in commands[:2] else "a run folder"
         raise InputError(f"samestep {command} takes {wanted} first")
-    if command == "train":
-        return _train(_package(target), flags)
+    if command in commands[:2]:
+        return _train(_package(target), flags if command == "train" else [*flags, "--plan-only"])
     return _apply(command, Path(target), flags)
 
 
@@ -84,6 +92,22 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
     return start(
         Job(package, "predict", function, (folder,), settings, ["common.cli", command, str(run), *flags])
     )
+
+
+def _doctor(flags: list[str]) -> int:
+    from common import launched
+    from common.cli.launch import Job, start
+    from common.cli.options import parse_flags
+    from common.settings import Machine
+
+    machine = parse_flags(Machine, flags, "samestep doctor")
+    if not launched.starter() and not machine.dry_run:
+        from common.cli.doctor import describe
+
+        print(describe(machine), flush=True)
+        if not machine.nproc and machine.chosen_launcher == "auto" and machine.nodes[1] == 1:
+            return 0
+    return start(Job("common.cli", "doctor", "all_reduce", (), machine, ["common.cli", "doctor", *flags]))
 
 
 def _recipes() -> list[str]:

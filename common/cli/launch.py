@@ -1,55 +1,151 @@
-"""Decides who starts the processes, and builds the launcher's command line."""
+"""Decides whether this process is a rank, or starts the ranks through a launcher."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+from common import launched
+from common.cli import launchers, link, network
 from common.cli.rank import Job, run_rank
 from common.cli.supervisor import supervise
+from common.errors import InputError
 from common.settings import Machine
 
 __all__ = ["Job", "start"]
 
-_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_RANK", "HOROVOD_SIZE")
 
 
 def start(job: Job) -> int:
     """Runs the job to its end, and returns its exit status."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    machine, starter = job.settings, launched.starter()
+    if starter not in (None, "srun"):
+        if not link.is_supervised():
+            _check_against(starter, machine)
         return run_rank(job)
-    machine = job.settings
-    nproc = 1 if machine.launcher == "python" else machine.nproc or max(1, _count_gpus(machine))
-    if nproc == 1 and machine.launcher != "torchrun":
-        # No launcher started this process, so these are left over, and would make it wait for other ranks.
-        for name in _RANK_VARIABLES:
-            os.environ.pop(name, None)
+    if getattr(machine, "plan_only", False):
+        # The flags describe the job to come, which a login node can't hold.
+        return run_rank(
+            replace(
+                job, settings=replace(machine, device="cpu", nproc=machine.nproc or _count_gpus(machine) or 1)
+            )
+        )
+    _forget_stale_variables(machine)
+    machine = _resolved(machine, in_slurm_step=starter == "srun")
+    if machine.launcher == "python":
+        if machine.dry_run:
+            print(shlex.join([sys.executable, "-m", *_without_dry_run(job)]))
+            return 0
+        if starter == "srun":
+            _set_defaults(network.interface_variables(machine.interface, launched.slurm_master()[0]))
         return run_rank(job)
-    # A rendezvous at port 0 takes a free one, so that two jobs on a machine never meet.
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *rendezvous]
-    return supervise([*command, "-m", "--", *job.module_and_flags], _environment(nproc))
+
+    with tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as scratch:
+        command = launchers.command_for(machine, _without_dry_run(job), Path(scratch))
+        variables = _tuning(machine) | command.variables
+        if machine.dry_run:
+            print(_for_a_shell(variables, command.words, scratch))
+            return 0
+        return supervise(
+            command.words, {**os.environ, **variables, **launchers.inherited_variables()}, machine
+        )
 
 
-def _environment(nproc: int) -> dict[str, str]:
+def _for_a_shell(variables: dict[str, str], words: list[str], scratch: str) -> str:
+    line = " ".join(
+        [*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), shlex.join(words)]
+    )
+    return "scratch=$(mktemp -d); " * (scratch in line) + line.replace(scratch, "$scratch")
+
+
+def _without_dry_run(job: Job) -> list[str]:
+    return [word for word in job.module_and_flags if word not in ("--dry-run", "--dry_run")]
+
+
+def _check_against(starter: str | None, machine: Machine) -> None:
+    """The flags must not promise other processes than those which the user's own launcher has started."""
+    started = int(os.environ.get("HOROVOD_LOCAL_SIZE" if starter == "horovod" else "LOCAL_WORLD_SIZE", 1))
+    if machine.launcher not in ("auto", starter) or machine.nproc not in (None, started) or machine.dry_run:
+        raise InputError(
+            f"{starter} has started this process already, as one of {started} on this node,"
+            " so leave out --launcher, --nproc and --dry-run"
+        )
+
+
+def _forget_stale_variables(machine: Machine) -> None:
+    """No launcher of ours started this process, so these would make it wait for ranks that never come."""
+    if os.environ.get("WORLD_SIZE", "1") != "1" and machine.nodes[1] == 1 and not launched.starter():
+        print(
+            "warning: WORLD_SIZE is set, but no launcher is. For several nodes, use --nnodes.",
+            file=sys.stderr,
+        )
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1 and machine.nodes[1] == 1:
+        raise InputError(
+            "under mpirun, start one process a node, with --nnodes, --node-rank and --master-addr"
+        )
+    for name in (*_RANK_VARIABLES, launched.STORE_VARIABLE):
+        os.environ.pop(name, None)
+
+
+def _resolved(machine: Machine, in_slurm_step: bool) -> Machine:
+    """With the launcher and nproc decided. `python` means that this process is a rank itself."""
+    if machine.launcher == "python":
+        return machine
+    launcher = machine.chosen_launcher
+    if in_slurm_step:
+        if launcher == "horovod":
+            raise InputError("horovodrun starts its own processes, so run it without srun, and give --hosts")
+        tasks = launched.slurm_tasks_by_node()
+        if max(tasks) > 1:
+            if launcher != "auto" or machine.nproc not in (None, 1, max(tasks)):
+                raise InputError(
+                    "srun's tasks are the ranks. For --launcher or --nproc, use --ntasks-per-node 1."
+                )
+            return replace(machine, launcher="python")
+        address, port = launched.slurm_master()
+        machine = replace(machine, nnodes=str(len(tasks)), node_rank=int(os.environ["SLURM_NODEID"]))
+        machine = replace(
+            machine, master_addr=machine.master_addr or address, master_port=machine.master_port or port
+        )
+    nproc = machine.nproc or max(1, _count_gpus(machine))
+    if launcher == "auto":
+        launcher = "torchrun" if nproc > 1 or machine.nodes[1] > 1 or machine.restarts else "python"
+    if machine.nodes[1] > 1:
+        if not machine.master_addr:
+            raise InputError("several nodes need --master-addr, the address of node 0")
+        if machine.node_rank is None and not machine.restarts:
+            raise InputError("several nodes need --node-rank, which counts from 0")
+    return replace(machine, launcher=launcher, nproc=nproc)
+
+
+def _tuning(machine: Machine) -> dict[str, str]:
+    """Variables for the ranks, less those that the user has set."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // nproc)),
+        "OMP_NUM_THREADS": str(max(1, cores // max(machine.host_slots.values(), default=machine.nproc or 1))),
         # Else each rank warns that DDP looked for unused parameters and found none.
         "TORCH_CPP_LOG_LEVEL": "ERROR",
-        # By default SIGUSR1 would kill torchrun, instead of reaching the ranks.
-        "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
     }
-    if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    # The ranks must import the code that this process did, whatever lies in the working folder.
+    if machine.launcher != "horovod":
+        master = machine.master_addr if machine.nodes[1] > 1 else None
+        defaults |= network.interface_variables(machine.interface, master)
     return {
-        **defaults,
-        **os.environ,
-        "PYTHONSAFEPATH": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        name: value for name, value in defaults.items() if name not in os.environ or _is_chosen(name, machine)
     }
+
+
+def _is_chosen(variable: str, machine: Machine) -> bool:
+    return bool(machine.interface) and variable.endswith("_IFNAME")
+
+
+def _set_defaults(variables: dict[str, str]) -> None:
+    for name, value in (variables | {"TORCH_CPP_LOG_LEVEL": "ERROR"}).items():
+        os.environ.setdefault(name, value)
 
 
 def _count_gpus(machine: Machine) -> int:

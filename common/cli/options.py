@@ -1,8 +1,7 @@
-"""Resolves settings: a preset, then a forked run's settings, then a TOML file, then flags."""
+"""Resolves settings: a preset, then Accelerate's config, then a forked run's settings, a TOML file, flags."""
 
 import argparse
 import importlib
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any, TypeVar
 
 import tyro
 
+from common import launched
+from common.cli import accelerate_config
 from common.config_file import checked, read_config
 from common.errors import InputError, suggest
 from common.runs import RUN_RECORD, read_record
@@ -41,7 +42,7 @@ def training_settings(package: str, flags: list[str]) -> Settings:
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
     if preset not in recipe.presets:
         raise InputError(f"there is no preset {preset!r}. {suggest(preset, recipe.presets)}")
-    settings = replace(recipe.presets[preset](), preset=preset)
+    settings = replace(recipe.presets[preset](), preset=preset, **_accelerates_defaults(kind, flags))
     for source, layer in layers.items():
         settings = replace(_without_alternatives(settings, layer, source), **layer)
     settings = _without_alternatives(settings, given, "the flags")
@@ -49,18 +50,29 @@ def training_settings(package: str, flags: list[str]) -> Settings:
 
 
 def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None = None) -> M:
+    if default is None:
+        # Later flags win.
+        given = _accelerates_defaults(kind, flags)
+        flags = [*(f"{flag(name)}={value}" for name, value in given.items()), *flags]
     settings = tyro.cli(
         kind,
         args=flags,
         prog=command,
         default=default or tyro.MISSING_NONPROP,
-        console_outputs=os.environ.get("LOCAL_RANK", "0") == "0" or "TORCHELASTIC_RUN_ID" not in os.environ,
+        console_outputs=launched.rank() == 0,
     )
     settings = replace(
         settings, **{name: checked(kind, name, value, flag(name)) for name, value in vars(settings).items()}
     )
     settings.check()
     return settings
+
+
+def _accelerates_defaults(kind: type[Machine], flags: list[str]) -> dict[str, Any]:
+    given = _peek(flags, ["launcher", "accelerate_config"])
+    stated = accelerate_config.defaults(given.get("launcher"), given.get("accelerate_config"))
+    names = [name for name in stated if name in kind.__dataclass_fields__]
+    return {name: checked(kind, name, stated[name], f"Accelerate's config: {flag(name)}") for name in names}
 
 
 def _peek(flags: list[str], names: list[str]) -> dict[str, str]:

@@ -1,21 +1,27 @@
 """Runs a job in one process, and turns the way that it ends into one message and an exit status."""
 
 import importlib
+import multiprocessing
 import os
+import re
 import shlex
-import signal
 import sys
 import time
 import traceback
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from common import logs, stopping
-from common.cli.supervisor import end_workers, follow_supervisor, tell_supervisor
-from common.errors import Ending, OutOfMemory, RunFailed, Stopped
-from common.settings import Machine, Settings, seconds
+from common import launched, logs, stopping
+from common.cli import link
+from common.errors import Ending, OutOfMemory, Planned, RunFailed, Stopped
+from common.setting_types import seconds
+from common.settings import Machine, Settings
 
-_QUIET_SECONDS = 10
+if TYPE_CHECKING:
+    from common.world import World
+
+_QUIET_SECONDS = 5
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Horovod has been shut down|remote process exited")
 
 
 @dataclass(frozen=True)
@@ -33,48 +39,84 @@ class Job:
 
 def run_rank(job: Job) -> int:
     training = job.settings if isinstance(job.settings, Settings) else None
-    if training:
+    if training and not training.plan_only:
         stopping.listen()
         if training.time_limit:
             stopping.request(after=seconds(training.time_limit))
-    follow_supervisor()
+    try:
+        link.follow(on_loss=lambda: _exit_at_once(0))
+    except OSError as error:
+        raise RunFailed(f"rank {launched.rank()} can't reach the command that started it: {error}") from None
 
     from common.training.hardware import configure
     from common.world import join
+    from common.world.watchdog import Watchdog
 
-    world = None
+    def fail(ending: Ending) -> NoReturn:
+        # The other ranks may be inside a collective, on which an orderly exit would wait.
+        _exit_at_once(report(ending, watchdog.world, job.settings.restarts > 0))
+
+    watchdog = Watchdog(seconds(job.settings.hang_timeout), lambda message: fail(RunFailed(message)))
+    ending: Ending | None = None
     try:
         configure(job.settings.threads, exact=bool(training and training.exact))
-        world = join(job.settings.device)
+        world = watchdog.world = join(job.settings.device)
         logs.start(job.package, world.is_main)
         function = getattr(importlib.import_module(f"{job.package}.{job.module}"), job.function)
-        function(*job.arguments, job.settings, world)
+        try:
+            function(*job.arguments, job.settings, world)
+        except (Stopped, Planned) as orderly:
+            ending = orderly
+        watchdog.stop()
         world.close()
-    except Stopped as stopped:
-        assert world
-        world.close()
-        return report(stopped)
     except (Exception, KeyboardInterrupt) as error:
-        status = report(_as_ending(error, job))
-        # The other ranks may be inside a collective, on which an orderly exit would wait.
-        sys.stdout.flush()
-        end_workers()
-        os._exit(status)
-    tell_supervisor(0, "")
+        fail(_as_ending(error, job))
+    if ending:
+        return report(ending)
+    link.tell(0, "")
     return 0
 
 
-def report(ending: Ending) -> int:
+def report(ending: Ending, world: "World | None" = None, restarts: bool = False) -> int:
     """Says once, and not once a rank, why the job ended. Returns this process's exit status."""
-    message = str(ending) if isinstance(ending, Stopped) else f"error: {ending}"
-    if tell_supervisor(ending.status, message):
-        return 0  # The launcher would bury the message under a report of its own.
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["LOCAL_RANK"] != "0":
-        # If rank 0 has the same to say, torchrun ends this process while it waits.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(_QUIET_SECONDS)
-    print(message, file=sys.stderr, flush=True)
+    orderly = isinstance(ending, Stopped | Planned)
+    message = str(ending) if orderly else f"error: {ending}"
+    if link.tell(ending.status, message):
+        # On any other status, the launcher buries the message under its own, or restarts the ranks.
+        return int(restarts and ending.status == RunFailed.status)
+    if launched.rank() == 0 or not (orderly or _rank_0_has_spoken(world)):
+        print(message, file=sys.stderr, flush=True)
+    if world and launched.rank() == 0:
+        from common.world.watchdog import within
+
+        within(1, lambda: world.post("ending", "said"))
     return ending.status
+
+
+def _rank_0_has_spoken(world: "World | None") -> bool:
+    """Under a launcher of the user's own. Most faults strike all ranks, so this gives rank 0 a moment."""
+    if world is None:
+        # The settings are at fault, which all ranks share. Leaving now would get rank 0 killed unheard.
+        time.sleep(_QUIET_SECONDS)
+        return launched.starter() == "srun" or stopping.requested()
+    from common.world.watchdog import within
+
+    for _ in range(_QUIET_SECONDS * 5):
+        # Where the notes are gone, rank 0 took them with it.
+        if within(1, lambda: world.posts("ending", range(1))) != [None]:
+            return True
+        time.sleep(0.2)
+    return False
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+    finally:
+        # Loader workers ignore SIGTERM, with which Python would end them at exit.
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(status)
 
 
 def _as_ending(error: BaseException, job: Job) -> Ending:
@@ -88,6 +130,6 @@ def _as_ending(error: BaseException, job: Job) -> Ending:
         return RunFailed("interrupted")
     if isinstance(error, OSError) and error.strerror and error.filename:
         return RunFailed(f"{error.filename}: {error.strerror}")
-    return RunFailed(
-        f"rank {os.environ.get('RANK', 0)} failed\n" + "".join(traceback.format_exception(error)).rstrip()
-    )
+    if _LOST_PEER.search(str(error)):
+        return RunFailed(f"rank {launched.rank()} lost another rank, whose node has the cause: {error}")
+    return RunFailed(f"rank {launched.rank()} failed\n" + "".join(traceback.format_exception(error)).rstrip())

@@ -1,96 +1,180 @@
-"""Gets a stop to the ranks and their exit status back, both of which launchers lose.
+"""Gets a stop to the ranks and their exit status back, both of which launchers lose."""
 
-The supervisor and the ranks share a temporary folder, which holds:
-
-  alive    locked by the supervisor; a rank that can lock it ends at once
-  stop     asks the ranks to save and exit
-  outcome  the status and message of the first rank to end
-"""
-
-import fcntl
 import json
-import multiprocessing
-import os
-import shutil
+import secrets
+import selectors
+import signal
+import socket
 import subprocess
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
 
 from common import stopping
+from common.cli import link
+from common.errors import Stopped
+from common.setting_types import seconds
+from common.settings import Machine, Settings
 
-_FOLDER_VARIABLE = "SAMESTEP_SUPERVISOR"
 _POLL_SECONDS = 0.05
-_EXIT_SECONDS = 20
+_EXIT_SECONDS = 30
+_LONGEST_LINE = 2**20
 
 
-def supervise(command: list[str], environment: Mapping[str, str]) -> int:
-    stopping.listen()
-    with tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        with (folder / "alive").open("w") as alive:
-            fcntl.flock(alive, fcntl.LOCK_EX)
-            # In a session of its own, the launcher does not get the terminal's Ctrl-C and kill the ranks.
-            launcher = subprocess.Popen(
-                command, env={**environment, _FOLDER_VARIABLE: name}, start_new_session=True
-            )
-            while launcher.poll() is None and not (folder / "outcome").exists():
-                if stopping.requested():
-                    (folder / "stop").touch()
-                time.sleep(_POLL_SECONDS)
-            status, message = 1, "error: the processes ended without a result; the launcher's report is above"
-            if (folder / "outcome").exists():
-                status, message = json.loads((folder / "outcome").read_text())
-            if status in (0, 75):
-                _wait(launcher)
-        _wait(launcher)
-        launcher.kill()
+def supervise(command: list[str], environment: Mapping[str, str], machine: Machine) -> int:
+    if isinstance(machine, Settings):
+        stopping.listen()
+    else:  # Only training has something to save.
+        for number in stopping.STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+    with closing(_Ranks(machine)) as ranks:
+        # In a session of its own, the launcher and its ranks don't get the terminal's Ctrl-C as well.
+        launcher = subprocess.Popen(
+            [sys.executable, "-m", "common.cli.shielded", *command],
+            env={**environment, link.VARIABLE: ranks.address},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        family = _Family(launcher.pid)
+        try:
+            _follow(launcher, ranks, family, restarts=machine.restarts > 0)
+        except KeyboardInterrupt:
+            ranks.outcome = 1, "error: interrupted"
+        finally:
+            family.kill()
+            launcher.wait()
+    unheard = f"error: {command[0]} ended with status {launcher.returncode} before any rank had a result"
+    status, message = ranks.outcome or (1, unheard)
     if message:
         print(message, file=sys.stderr)
-    return int(status)
+    return status
 
 
-def _wait(launcher: subprocess.Popen[bytes]) -> None:
-    with suppress(subprocess.TimeoutExpired):
-        launcher.wait(_EXIT_SECONDS)
+def _follow(launcher: subprocess.Popen[bytes], ranks: "_Ranks", family: "_Family", restarts: bool) -> None:
+    """Returns once nothing more can come of the launcher."""
+    deadline = None
+    while launcher.poll() is None:
+        if ranks.poll():
+            family.take_note()
+        if ranks.outcome is None or (restarts and ranks.outcome[0] != 2 and not stopping.requested()):
+            deadline = None
+        elif deadline is None:
+            # After a failure the other ranks only wait for the failed one, but let its last words through.
+            deadline = time.monotonic() + (_EXIT_SECONDS if ranks.outcome[0] in (0, Stopped.status) else 0.3)
+        elif time.monotonic() > deadline:
+            return
+    ranks.poll()
 
 
-def follow_supervisor() -> None:
-    """In a rank: takes the supervisor's stop requests, and does not outlive it."""
-    if _FOLDER_VARIABLE in os.environ:
-        threading.Thread(target=_follow, args=[Path(os.environ[_FOLDER_VARIABLE])], daemon=True).start()
+@dataclass
+class _Rank:
+    number: int | None = None
+    unread: bytes = b""
+    silent_seconds: float = 0
+    asked_to_stop: bool = False
+    has_ended: bool = False
 
 
-def _follow(folder: Path) -> None:
-    with suppress(FileNotFoundError), (folder / "alive").open() as alive:
-        while True:
-            if (folder / "stop").exists():
-                stopping.request()
-            with suppress(BlockingIOError):
-                fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                break
-            time.sleep(_POLL_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)  # A killed supervisor has not.
-    end_workers()
-    os._exit(0)
+class _Ranks:
+    """The ranks' connections. The first outcome counts: the others then fail because that rank has left."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.outcome: tuple[int, str] | None = None
+        self._key = secrets.token_hex(16)
+        # The ranks' own watchdog speaks first, since it knows more.
+        self._patience = 2 * seconds(machine.hang_timeout) + 10
+        self._server = socket.create_server(("" if machine.host_slots else "127.0.0.1", 0), backlog=4096)
+        self.address = f"{self._server.getsockname()[1]}:{self._key}"
+        self._ranks: dict[Any, _Rank] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._server, selectors.EVENT_READ)
+
+    def poll(self) -> bool:
+        """Waits a moment for news. True if a process has connected."""
+        began = time.monotonic()
+        ready = [event.fileobj for event, _ in self._selector.select(_POLL_SECONDS)]
+        for connection in ready:
+            if connection is self._server:
+                newcomer = self._server.accept()[0]
+                self._ranks[newcomer] = _Rank()
+                self._selector.register(newcomer, selectors.EVENT_READ)
+            else:
+                self._read(connection)
+        for connection, rank in self._ranks.items():
+            if rank.number is None or rank.has_ended:
+                continue
+            # Capped, so that the time in which the whole job was suspended does not count.
+            rank.silent_seconds += min(time.monotonic() - began, 1)
+            if rank.silent_seconds > self._patience:
+                self._conclude(
+                    rank, 1, f"error: no answer has come from rank {rank.number} for {self._patience:g} s"
+                )
+            if stopping.requested() and not rank.asked_to_stop:
+                rank.asked_to_stop = True
+                with suppress(OSError):
+                    connection.sendall(b"stop\n")
+        return self._server in ready
+
+    def _read(self, connection: Any) -> None:
+        rank, data = self._ranks[connection], b""
+        with suppress(OSError):
+            data = connection.recv(65536)
+        *lines, rank.unread = (rank.unread + data).split(b"\n")
+        rank.silent_seconds = 0
+        if not (data and len(rank.unread) < _LONGEST_LINE and all(self._hear(rank, line) for line in lines)):
+            if rank.number is not None:
+                self._conclude(
+                    rank, 1, f"error: rank {rank.number} died without a word: killed, perhaps for memory"
+                )
+            self._selector.unregister(connection)
+            del self._ranks[connection]
+            connection.close()
+
+    def _hear(self, rank: _Rank, line: bytes) -> bool:
+        """False if the line is not a rank's."""
+        try:
+            said = json.loads(line)
+            if rank.number is None:
+                if not secrets.compare_digest(said["key"], self._key):
+                    return False
+                if all(other.number is None for other in self._ranks.values()):
+                    self.outcome = None  # torchrun has started the ranks again.
+                rank.number = said["rank"]
+            elif said:
+                self._conclude(rank, said["status"], said["message"])
+        except (ValueError, KeyError, TypeError):
+            return False
+        return True
+
+    def _conclude(self, rank: _Rank, status: int, message: str) -> None:
+        if not rank.has_ended:
+            rank.has_ended, self.outcome = True, self.outcome or (status, message)
+
+    def close(self) -> None:
+        self._selector.close()
+        for connection in (self._server, *self._ranks):
+            connection.close()
 
 
-def tell_supervisor(status: int, message: str) -> bool:
-    """False if there is none. Only the first rank is heard: the others then fail because it has left."""
-    if _FOLDER_VARIABLE not in os.environ:
-        return False
-    mine = Path(os.environ[_FOLDER_VARIABLE]) / f"outcome-{os.getpid()}"
-    with suppress(FileExistsError, FileNotFoundError):
-        mine.write_text(json.dumps([status, message]))
-        mine.with_name("outcome").hardlink_to(mine)
-    return True
+class _Family:
+    """The launcher and all that it has started, noted early: a dead process's children are lost from view."""
 
+    def __init__(self, launcher: int) -> None:
+        self._members = [psutil.Process(launcher)]
 
-def end_workers() -> None:
-    """Loader workers ignore SIGTERM, with which Python would end them at exit."""
-    for worker in multiprocessing.active_children():
-        worker.kill()
+    def take_note(self) -> None:
+        with suppress(psutil.Error):
+            self._members += [
+                each for each in self._members[0].children(recursive=True) if each not in self._members
+            ]
+
+    def kill(self) -> None:
+        self.take_note()
+        for member in self._members:
+            with suppress(psutil.Error):  # psutil won't signal a newer process that has the same id.
+                member.kill()

@@ -65,8 +65,8 @@ def permute(positions: Indices, size: int, stream: int) -> Indices:
     if size <= _SORTED_UP_TO:
         return np.argsort(keys(stream, np.arange(size)), kind="stable")[positions]
     bits = (int(size) - 1).bit_length()
-    round_keys = keys(stream, np.arange(_ROUNDS))
-    values = _feistel(positions.astype(np.uint64), bits, round_keys)
+    round_keys = keys(stream, np.arange(_ROUNDS)).astype(np.uint32)
+    values = _feistel(positions.astype(np.uint32 if bits < 32 else np.uint64), bits, round_keys)
     # The network permutes a power of two. Following a value until it is back in range keeps a bijection.
     outside = np.flatnonzero(values >= size)
     while len(outside):
@@ -75,11 +75,13 @@ def permute(positions: Indices, size: int, stream: int) -> Indices:
     return values.astype(np.int64)
 
 
-def _feistel(values: Keys, bits: int, round_keys: Keys) -> NDArray[Any]:
+def _feistel(values: NDArray[Any], bits: int, round_keys: NDArray[np.uint32]) -> NDArray[Any]:
     left_bits, right_bits = bits // 2, bits - bits // 2
     # A half fits in 32 bits, which vector instructions multiply twice as fast as 64.
-    left, right = (half.astype(np.uint32) for half in (values >> right_bits, values & (2**right_bits - 1)))
-    for round_key in round_keys.astype(np.uint32):
+    left, right = (
+        half.astype(np.uint32, copy=False) for half in (values >> right_bits, values & (2**right_bits - 1))
+    )
+    for round_key in round_keys:
         noise = right + round_key
         noise *= 0x9E3779B9
         noise ^= noise >> 15
@@ -87,4 +89,4 @@ def _feistel(values: Keys, bits: int, round_keys: Keys) -> NDArray[Any]:
         noise >>= 32 - left_bits
         noise ^= left
         left, right, left_bits, right_bits = right, noise, right_bits, left_bits
-    return (left.astype(np.uint64) << right_bits) | right
+    return (left.astype(values.dtype, copy=False) << right_bits) | right

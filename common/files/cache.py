@@ -19,7 +19,7 @@ _WARNINGS = "warnings.json"
 
 def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills. `key` holds all that its content depends on. Every rank calls this."""
-    folder = (cache_dir or _default_folder()) / f"{name}-{digest_value(key)[:20]}"
+    folder = cache_folder(cache_dir) / f"{name}-{digest_value(key)[:20]}"
     built_here = False
 
     def build_and_keep_warnings(empty: Path) -> None:
@@ -46,7 +46,7 @@ def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], 
     return folder
 
 
-def _default_folder() -> Path:
-    if chosen := os.environ.get("SAMESTEP_CACHE"):
+def cache_folder(given: Path | None) -> Path:
+    if chosen := given or os.environ.get("SAMESTEP_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"

@@ -1,5 +1,6 @@
 """Checkpoints: tensors in safetensors, the rest in JSON, and checksums of both."""
 
+import copy
 import json
 import logging
 import re
@@ -22,8 +23,17 @@ FORMAT = 1
 _TENSORS, _VALUES, _SUMS = "tensors.safetensors", "state.json", "SHA256SUMS"
 
 
+def copy_to_cpu(value: Any) -> Any:
+    """A state that training no longer changes. Safetensors also refuses tied weights and other strides."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if isinstance(value, Mapping):
+        return {key: copy_to_cpu(item) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
 def save(folder: Path, step: int, state: Mapping[str, Any], keep: int) -> None:
-    """Saves nested dicts of tensors and plain values, and only then removes the oldest checkpoints."""
+    """Saves what `copy_to_cpu` made of nested dicts, and only then removes the oldest checkpoints."""
     tensors: dict[str, torch.Tensor] = {}
     values = _take_tensors(state, "", tensors)
     path = folder / f"step-{step:08d}"
@@ -58,6 +68,10 @@ def load_newest(folder: Path) -> dict[str, Any] | None:
     return None
 
 
+def newest_step(folder: Path) -> int:
+    return max(map(_step, _listed(folder)), default=0)
+
+
 def _load(path: Path) -> dict[str, Any]:
     stored = json.loads((path / _VALUES).read_text())
     if stored["format"] > FORMAT:
@@ -79,8 +93,7 @@ def _checksums(path: Path) -> str:
 
 def _take_tensors(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
-        # A copy of its own, since safetensors refuses tied weights and other strides.
-        tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        tensors[name] = value
         return {"$tensor": name}
     if isinstance(value, Mapping):
         return {key: _take_tensors(item, f"{name}/{key}", tensors) for key, item in value.items()}

@@ -69,6 +69,7 @@ def predict_rows(
         for draws, batch, noise_seed in loaded:
             seed_generators(noise_seed, world.device)
             with (
+                world.pulse.watched(),
                 out_of_memory.explained(len(draws), limit="--eval-batch"),
                 autocast(world.device, machine.precision),
             ):

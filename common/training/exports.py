@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from common.errors import InputError, RunFailed, suggest
 from common.files.atomic import new_folder
@@ -13,9 +13,9 @@ from common.runs import MODEL_RECORD, read_record, write_record
 from common.training.task import Task, Validation
 
 
-def require_finite(model: nn.Module, step: int) -> None:
+def require_finite(weights: Mapping[str, Tensor], step: int) -> None:
     """A finite gradient can still make a weight overflow, and such a save would push out a good one."""
-    for name, tensor in model.state_dict().items():
+    for name, tensor in weights.items():
         if tensor.is_floating_point() and not tensor.isfinite().all():
             raise RunFailed(f"{name} is not finite after step {step}, so nothing is saved. Try a lower --lr.")
 
@@ -23,7 +23,7 @@ def require_finite(model: nn.Module, step: int) -> None:
 def export(
     folder: Path, model: nn.Module, task: Task, step: int, scores: Mapping[str, float] | None = None
 ) -> None:
-    require_finite(model, step)
+    require_finite(model.state_dict(), step)
     with new_folder(folder) as partial:
         task.export(partial)
         write_record(partial / MODEL_RECORD, {"recipe": task.recipe, "step": step, "eval": scores})

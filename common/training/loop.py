@@ -10,15 +10,17 @@ from pathlib import Path
 from torch import nn
 
 from common import logs, stopping
-from common.data import Cutter, Plan, Share
-from common.errors import InputError, Stopped
+from common.data import Cutter, Plan, Share, ShareLoader
+from common.errors import InputError, Planned, Stopped
 from common.settings import Settings
-from common.training import checkpoints, exports, hardware, out_of_memory
+from common.training import exports, hardware, out_of_memory
 from common.training.evaluation import Scores, report_scores
 from common.training.optimizers import learning_rate, make_optimizer
-from common.training.planning import announce, make_plan
+from common.training.planning import announce, make_plan, planned_ranks
 from common.training.progress import Progress, restore, snapshot
 from common.training.run_folder import RunFolder
+from common.training.saver import Saver
+from common.training.shared_memory import check_shared_memory
 from common.training.step import Stepper
 from common.training.task import Task
 from common.training.tracking import Tracker
@@ -36,24 +38,38 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
     """
     if task.validation is None and (settings.patience or settings.eval_every):
         raise InputError("--patience and --eval-every need validation data; a test set chooses nothing")
-    plan, cutter = make_plan(task, settings, world.size)
-    run = world.on_main(lambda: RunFolder(task.recipe, settings, task.inputs))
+    plan, cutter = make_plan(task, settings, planned_ranks(settings) if settings.plan_only else world.size)
+    if settings.plan_only:
+        announce(plan, cutter, in_full=True)
+        steps = Progress().with_length(settings, plan).total
+        raise Planned(f"ready to train {steps} steps, with no need of a network")
+    run = RunFolder(task.recipe, settings, task.inputs)
+    run.check_ranks_agree(world)
+    run.path = world.from_main(run.path)
     if world.on_main(run.is_finished):
         log.info("%s is finished already; its scores are in results.json", run.path)
         return run.path
 
-    with ExitStack() as stack:
+    with world.pulse.watched(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         if world.is_main:
             stack.enter_context(logs.also_to(run.path / "train.log"))
-        log.info("run folder %s; %s in %s", run.path, world.device.type, settings.precision)
+        log.info("run folder %s; %s in %s; %s", run.path, world.device.type, settings.precision, world.engine)
         announce(plan, cutter)
+        first = cutter.cut(next(plan.steps()))[:1]
+        sample = ShareLoader(task.dataset, task.collate, settings.seed).batches(first)
+        check_shared_memory(lambda: next(sample).batch, settings.workers, world)
 
         model.to(world.device)
         stepper = Stepper(model, make_optimizer(model, settings), task.objective, settings, world)
         progress, origin = restore(run.path, stepper, plan)
-        with closing(Tracker(run.path, origin, progress.step, progress.total, world)) as tracker:
-            scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker)
+        tracker = stack.enter_context(
+            closing(Tracker(run.path, origin, progress.step, progress.total, settings, world))
+        )
+        saver = stack.enter_context(
+            closing(Saver(run.path / "checkpoints", settings.keep, tracker.make_durable))
+        )
+        scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker, saver)
         _finish(run.path, model, task, progress.step, scores, world)
     return run.path
 
@@ -66,6 +82,7 @@ def _take_steps(
     cutter: Cutter,
     progress: Progress,
     tracker: Tracker,
+    saver: Saver,
 ) -> dict[str, Scores]:
     """Runs to the end. Returns the last step's validation, which need not be scored twice."""
     settings, world = stepper.settings, stepper.world
@@ -73,17 +90,15 @@ def _take_steps(
     def out_of_patience() -> bool:
         return settings.patience is not None and progress.validations_since_best >= settings.patience
 
-    def save() -> None:
-        exports.require_finite(stepper.model, progress.step)
-        tracker.make_durable()
-        checkpoints.save(
-            folder / "checkpoints", progress.step, snapshot(stepper, progress, plan), settings.keep
-        )
+    def save(wait: bool) -> None:
+        world.on_main(lambda: saver.start(progress.step, snapshot(stepper, progress, plan)))
+        if wait:
+            world.on_main(saver.wait)
 
     if progress.step == progress.total or out_of_patience():
         return {}
     if settings.stop_at and settings.stop_at <= progress.step:
-        world.on_main(save)
+        save(wait=True)
         raise Stopped(f"the run is at step {progress.step} already. Leave out --stop-at to go on.")
 
     steps = islice(plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step)
@@ -93,7 +108,8 @@ def _take_steps(
     with closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as shares:
         for share in shares:
             lr = learning_rate(settings, progress.step + 1, progress.total)
-            requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS]
+            # After a save that failed in the background, the next one raises its error on every rank.
+            requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS or saver.failed]
             most_rows = max((len(part.draws) for part in share.micro_batches.values()), default=0)
             with out_of_memory.explained(most_rows, settings.micro_batches, folder):
                 result = stepper.step(share, lr, requests)
@@ -117,7 +133,7 @@ def _take_steps(
                 tracker.record(step, share.step.epoch, lr, result, summary)
             stop = stop_requested or step == settings.stop_at
             if done or stop or save_is_due or (settings.save_every and step % settings.save_every == 0):
-                world.on_main(save)
+                save(wait=done or stop)
                 saved_at = time.monotonic()
             if done:
                 break

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from common.world import World
+from common.world.flat import views_like
 
 
 class OrderedSum:
@@ -16,16 +17,10 @@ class OrderedSum:
 
     def __init__(self, parameters: Sequence[nn.Parameter], world: World) -> None:
         self._parameters, self._world = parameters, world
-        self._sizes = [parameter.numel() for parameter in parameters]
-        width = -(-sum(self._sizes) // world.size)
+        width = -(-sum(parameter.numel() for parameter in parameters) // world.size)
         self._slices = torch.zeros(world.size, width, dtype=parameters[0].dtype, device=world.device)
         self._total = torch.zeros_like(self._slices[0])
-        pieces = self._slices.view(-1)[: sum(self._sizes)].split(self._sizes)
-        # The strides keep a channels-last weight's gradient channels-last.
-        self._views: list[Tensor] = [
-            piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for piece, parameter in zip(pieces, parameters, strict=True)
-        ]
+        self._views = views_like(parameters, self._slices)
 
     def add_round(self, computing_ranks: int) -> None:
         """Takes the gradient of one micro-batch from each of the first ranks. Every rank calls this."""

@@ -12,7 +12,7 @@ from common.training.task import Task
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_STEPS = 50
+_SAMPLED_STEPS, _STEPS_IN_FULL = 50, 5000
 
 
 def make_plan(task: Task, settings: Settings, world_size: int) -> tuple[Plan, Cutter]:
@@ -43,24 +43,35 @@ def make_plan(task: Task, settings: Settings, world_size: int) -> tuple[Plan, Cu
     return plan, Cutter(plan.sides, settings.micro_batches, world_size, *limits, task.min_rows)
 
 
-def announce(plan: Plan, cutter: Cutter) -> None:
-    """Logs the micro-batches' sizes and the ranks' load, from the first steps."""
-    cuts = [cutter.cut(step) for step in islice(plan.epoch(0).steps(), _SAMPLED_STEPS)]
-    ranks, lengths = cutter.world_size, plan.lengths
-    costs = [
-        [len(part) * (1 if lengths is None else int(lengths[part.rows].max())) for part in parts]
+def planned_ranks(settings: Settings) -> int:
+    """Of the job that the flags describe."""
+    return sum(settings.host_slots.values()) or (settings.nproc or 1) * settings.nodes[1]
+
+
+def announce(plan: Plan, cutter: Cutter, in_full: bool = False) -> None:
+    """Logs the micro-batches' sizes, their padding and the ranks' load, from the first steps."""
+    epoch, ranks = plan.epoch(0), cutter.world_size
+    cuts = [cutter.cut(step) for step in islice(epoch.steps(), _STEPS_IN_FULL if in_full else _SAMPLED_STEPS)]
+    sides = [
+        [np.ones((len(part), 1), int) if plan.sides is None else plan.sides[part.rows] for part in parts]
         for parts in cuts
     ]
+    costs = [[len(part) * int(part.max(axis=0).sum()) for part in parts] for parts in sides]
     slowest = sum(max(sum(cost[rank::ranks]) for rank in range(ranks)) for cost in costs)
     log.info(
         "steps an epoch: %d; micro-batches a step: %s, of %s rows; ranks: %d, %.0f%% busy",
-        len(plan.epoch(0)),
+        len(epoch),
         _span([len(parts) for parts in cuts]),
         _span([len(part) for parts in cuts for part in parts]),
         ranks,
         100 * sum(map(sum, costs)) / (slowest * ranks),
     )
-    largest = int(np.max([max(cost) for cost in costs]))
+    if in_full:
+        padding = 1 - sum(int(part.sum()) for parts in sides for part in parts) / sum(map(sum, costs))
+        log.info("padding: %.1f%% of the tokens computed, in the first %d steps", 100 * padding, len(cuts))
+    if in_full or epoch.dropped:
+        log.info("rows dropped from each epoch: %d of %d", epoch.dropped, plan.rows)
+    largest = max(len(part) * int(part.max()) for parts in sides for part in parts)
     if cutter.micro_batches and cutter.device_tokens and largest > cutter.device_tokens:
         log.warning(
             "--micro-batches decides the cut, and gives %d tokens at a time, over --device-tokens", largest

@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import re
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -18,12 +19,14 @@ from common.files.atomic import recover_folder
 from common.files.digest import digest_value
 from common.runs import RUN_RECORD, read_record, write_record
 from common.settings import Settings, flag
+from common.training import checkpoints
+from common.world import World
 
 log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """For rank 0, the only one that touches the folder."""
+    """Only rank 0 writes to the folder, so the nodes need not share it."""
 
     def __init__(self, recipe: str, settings: Settings, inputs: Mapping[str, str]) -> None:
         self._settings = settings
@@ -40,6 +43,20 @@ class RunFolder:
         name = re.sub(r"[^\w-]+", "_", data.absolute().name.partition(".")[0]) if data else "demo"
         return Path("runs") / f"{recipe}-{name}-{tag}"
 
+    def check_ranks_agree(self, world: World) -> None:
+        """Each node reads its own flags, data and disk. Every rank calls this."""
+        looks = world.local_rank == 0 and world.size > world.local_size
+        newest = checkpoints.newest_step(self.path / "checkpoints") if looks else 0
+        views = world.gather((self._record, socket.gethostname(), newest))
+        for rank, (record, host, step) in enumerate(views):
+            if changes := self._changes(views[0][0], record):
+                raise InputError(f"rank {rank} on {host} differs from rank 0:\n  " + "\n  ".join(changes))
+            if step > views[0][2]:
+                raise InputError(
+                    f"{self.path} has a checkpoint of step {step} on {host}, but not on {views[0][1]}, where"
+                    f" rank 0 would train those steps again. Make {host} node 0, or copy the folder."
+                )
+
     def is_finished(self) -> bool:
         """Also refuses a folder that isn't this run's. It writes nothing."""
         if not (self.path / RUN_RECORD).exists():
@@ -50,18 +67,18 @@ class RunFolder:
         stored = read_record(self.path / RUN_RECORD)
         finished = (self.path / "results.json").exists()
         holds_work = finished or any(self.path.glob("checkpoints/step-*")) or (self.path / "best").exists()
-        if holds_work and (changes := self._changes_from(stored)):
+        if holds_work and (changes := self._changes(stored, self._record)):
             raise InputError(
                 f"{self.path} holds a run with other data or settings:\n  " + "\n  ".join(changes) + "\n"
                 f"To go on from it with these changes, use --fork {self.path} and a new --out."
             )
         return finished
 
-    def _changes_from(self, stored: Mapping[str, Any]) -> list[str]:
-        if stored["recipe"] != self._record["recipe"]:
+    def _changes(self, stored: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:
+        if stored["recipe"] != record["recipe"]:
             return [f"its recipe is {stored['recipe']}"]
         # A setting that is newer than the run counts as having had its default.
-        now: Any = self._record["settings"]
+        now = record["settings"]
         defaults = {field.name: field.default for field in fields(self._settings) if field.name in now}
         before = _plain({name: stored["settings"].get(name, default) for name, default in defaults.items()})
         changes = [
@@ -69,8 +86,7 @@ class RunFolder:
             for name in now
             if before[name] != now[name]
         ]
-        old: Any = stored["inputs"]
-        new: Any = self._record["inputs"]
+        old, new = stored["inputs"], record["inputs"]
         return changes + [
             f"{name} " + ("is new" if name not in old else "is missing" if name not in new else "has changed")
             for name in {**old, **new}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -128,13 +127,14 @@ class Stepper:
         scale = self._scale.value if self._scale else 1.0
         reports = {}
 
-        def compute(index: int, module: nn.Module, factor: float) -> None:
+        def compute(index: int, module: nn.Module, factor: float, sends: bool = False) -> None:
             draws, batch, noise_seed = mine[index]
             self._stats.write(stats_before)
             seed_generators(noise_seed, world.device)
             with autocast(world.device, self.settings.precision):
                 terms = module(to_device(batch, world.device)) / totals
-            (terms.sum() * factor).backward()
+            with world.pulse.meeting() if sends else world.pulse.watched():
+                (terms.sum() * factor).backward()
             reports[index] = torch.cat([terms.detach(), self._stats.read() * (len(draws) / len(share.step))])
 
         # DDP would wait for ever on a rank without a micro-batch, so such a step goes round it too.
@@ -148,8 +148,9 @@ class Stepper:
             self._ordered_sum = ordered_sum if self.settings.exact else None
         else:
             for index in mine:
-                with nullcontext() if index == max(mine) else world.accumulating(self._wrapped):
-                    compute(index, self._wrapped, scale * world.size)  # The engine averages; we want the sum.
+                with world.gradient_pass(self._wrapped, last := index == max(mine)):
+                    # The engine averages, and we want the sum.
+                    compute(index, self._wrapped, scale * world.size, last)
         return reports
 
     def _reason_to_skip(

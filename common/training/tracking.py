@@ -13,8 +13,10 @@ from tqdm import tqdm
 
 from common import logs
 from common.files.atomic import json_line, write_text
+from common.settings import Settings
 from common.training.evaluation import describe
 from common.training.step import StepResult
+from common.training.wandb_log import WandbLog
 from common.world import World
 
 log = logging.getLogger(__name__)
@@ -25,12 +27,15 @@ METRICS, TRACE = "metrics.jsonl", "trace.jsonl"
 class Tracker:
     """Writes on rank 0 only. Rates cover the steps since the last logged one, less validating and saving."""
 
-    def __init__(self, folder: Path, origin: Path, done: int, total: int, world: World) -> None:
+    def __init__(
+        self, folder: Path, origin: Path, done: int, total: int, settings: Settings, world: World
+    ) -> None:
         """Goes on from `origin`'s records up to step `done`, so that no step appears twice."""
         self._folder, self._total, self._writes = folder, total, world.is_main
         for name in (METRICS, TRACE):
             if self._writes and ((origin / name).exists() or (folder / name).exists()):
                 write_text(folder / name, "".join(_lines_up_to(origin / name, done)))
+        self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
         self._first_step, self._started = done, time.monotonic()
         self._rows = self._steps = 0
         self._seconds = 0.0
@@ -59,7 +64,10 @@ class Tracker:
             "skipped": result.skipped,
             "eval": scores,
         }
-        self._append(METRICS, entry | {name: value for name, value in optional.items() if value})
+        entry |= {name: value for name, value in optional.items() if value}
+        self._append(METRICS, entry)
+        if self._wandb:
+            self._wandb.log(entry)
         self._rows, self._steps, self._seconds = 0, 0, 0.0
 
         left = (time.monotonic() - self._started) / (step - self._first_step) * (self._total - step)
@@ -80,6 +88,8 @@ class Tracker:
 
     def close(self) -> None:
         self._bar.close()
+        if self._wandb:
+            self._wandb.close()
 
     def _append(self, name: str, entry: Mapping[str, Any]) -> None:
         if self._writes:

@@ -1,20 +1,54 @@
 """The interface, which is also the whole implementation for a single process."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from common.errors import Ending
+
 T = TypeVar("T")
 
 
-class World:
-    """Every rank must make the same calls in the same order."""
+class Pulse:
+    """A rank's signs of life, from which the watchdog tells that a job hangs, and on which rank."""
 
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, local_rank: int = 0) -> None:
-        self.device, self.rank, self.size, self.local_rank = device, rank, size, local_rank
+    def __init__(self) -> None:
+        self.beats = self.meetings = self.watchers = 0
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around work that beats regularly. Other work, such as building a cache, may take any time."""
+        self.watchers += 1
+        try:
+            yield
+        finally:
+            self.watchers -= 1
+            self.beat()
+
+    def meeting(self) -> AbstractContextManager[None]:
+        """Around a collective. All ranks count these alike, so the one that holds the rest up has fewest."""
+        self.meetings += 1
+        self.beat()
+        return self.watched()
+
+
+class World:
+    """Every rank must make the same calls in the same order, `post` and `posts` excepted."""
+
+    engine = "one process"
+
+    def __init__(
+        self, device: torch.device, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1
+    ) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.local_rank, self.local_size = local_rank, local_size
+        self.pulse = Pulse()
 
     @property
     def is_main(self) -> bool:
@@ -35,17 +69,37 @@ class World:
         """Every rank's value, on every rank."""
         return [value]
 
+    def from_main(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        return value
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Does the work on rank 0 alone. Every rank waits for it, and gets its result or its Ending."""
-        return work()
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = work()
+            except Ending as ending:
+                outcome = ending
+        outcome = self.from_main(outcome)
+        if isinstance(outcome, Ending):
+            raise outcome
+        return cast(T, outcome)
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        """A module whose backward pass averages the gradients over ranks. The weights must agree already."""
+        """The module to call inside `gradient_pass`. The ranks' weights must agree already."""
         return module
 
-    def accumulating(self, wrapped: nn.Module) -> AbstractContextManager[None]:
-        """Keeps the gradients of a forward and backward pass on this rank, for a later pass to send."""
+    def gradient_pass(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[None]:
+        """Around a forward and backward pass. After the `last`, gradients are averaged over the ranks."""
         return nullcontext()
+
+    def post(self, topic: str, text: str) -> None:
+        """Leaves a note for the other ranks, past the collectives, which may be stuck. From any thread."""
+
+    def posts(self, topic: str, ranks: range) -> list[str | None]:
+        """The latest note of each of these ranks."""
+        return [None] * len(ranks)
 
     def close(self) -> None:
         """Leaves the world in good order. A rank that fails exits without this."""

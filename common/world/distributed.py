@@ -1,8 +1,9 @@
-"""torch.distributed, as torchrun sets it up: NCCL on CUDA, Gloo on CPU."""
+"""torch.distributed, as torchrun or srun sets it up: NCCL on CUDA, Gloo on CPU."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import os
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
@@ -10,64 +11,90 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.errors import Ending
+from common.launched import STORE_VARIABLE
 from common.world.base import T, World
+
+# The watchdog ends a hang. Unlike a timeout, it knows a rank that still builds its cache from a dead one.
+PATIENCE = timedelta(days=7)
 
 
 class DistributedWorld(World):
-    def __init__(self, device: torch.device, local_rank: int = 0) -> None:
+    def __init__(self, device: torch.device, local_rank: int = 0, local_size: int = 1) -> None:
         on_gpu = device.type == "cuda"
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
-        super().__init__(device, dist.get_rank(), dist.get_world_size(), local_rank)
+            backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+            dist.init_process_group(backend, timeout=PATIENCE, device_id=device_id, **_meeting_place())
+        super().__init__(device, dist.get_rank(), dist.get_world_size(), local_rank, local_size)
+        self.engine = f"torch.distributed with {dist.get_backend()}"
         # Objects, such as a whole checkpoint, should not have to fit on the GPU.
-        self._host_group: Any = dist.new_group(backend="gloo") if on_gpu else None
+        self._host_group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if on_gpu else None
+        self._store = dist.distributed_c10d._get_default_store()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor)
+        with self.pulse.meeting():
+            dist.all_reduce(tensor)
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        dist.broadcast(tensor, source)
+        with self.pulse.meeting():
+            dist.broadcast(tensor, source)
 
     def exchange(self, slices: Tensor) -> Tensor:
         received = torch.empty_like(slices)
-        dist.all_to_all_single(received, slices)
+        with self.pulse.meeting():
+            dist.all_to_all_single(received, slices)
         return received
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
-        dist.all_gather_object(values, value, group=self._host_group)
+        with self.pulse.meeting():
+            dist.all_gather_object(values, value, group=self._host_group)
         return values
 
-    def on_main(self, work: Callable[[], T]) -> T:
-        outcome: list[Any] = [None]
-        if self.is_main:
-            try:
-                outcome[0] = work()
-            except Ending as ending:
-                outcome[0] = ending
-        dist.broadcast_object_list(outcome, group=self._host_group)
-        if isinstance(outcome[0], Ending):
-            raise outcome[0]
-        return cast(T, outcome[0])
+    def from_main(self, value: T) -> T:
+        values = [value]
+        with self.pulse.meeting():
+            dist.broadcast_object_list(values, group=self._host_group)
+        return values[0]
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        # The step averages running statistics itself; a broadcast would keep only rank 0's.
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        return DistributedDataParallel(
-            module,
-            **own_buffers,
-            init_sync=False,
-            gradient_as_bucket_view=True,
-            # Some models leave parameters unused. This also stops DDP from regrouping its buckets after
-            # one step, which would make the first step after a resume sum in another order.
-            find_unused_parameters=True,
-        )
+        return DistributedDataParallel(module, **ddp_options())
 
-    def accumulating(self, wrapped: nn.Module) -> AbstractContextManager[None]:
-        return cast(DistributedDataParallel, wrapped).no_sync()
+    def gradient_pass(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[None]:
+        return nullcontext() if last else cast(DistributedDataParallel, wrapped).no_sync()
+
+    def post(self, topic: str, text: str) -> None:
+        self._store.set(f"samestep/{topic}/{self.rank}", text)
+
+    def posts(self, topic: str, ranks: range) -> list[str | None]:
+        names = [f"samestep/{topic}/{rank}" for rank in ranks]
+        # A get would wait for a missing note.
+        if self._store.check(names):
+            return [text.decode() for text in self._store.multi_get(names)]
+        return [self._store.get(name).decode() if self._store.check([name]) else None for name in names]
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+
+def ddp_options() -> dict[str, Any]:
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {
+        # The step averages running statistics itself; a broadcast would keep only rank 0's.
+        "forward_sync_buffers" if renamed else "broadcast_buffers": False,
+        "init_sync": False,
+        "gradient_as_bucket_view": True,
+        # Some models leave parameters unused. This also stops DDP from regrouping its buckets after
+        # one step, which would make the first step after a resume sum in another order.
+        "find_unused_parameters": True,
+    }
+
+
+def _meeting_place() -> dict[str, Any]:
+    if STORE_VARIABLE not in os.environ:
+        return {}
+    path = f"{os.environ[STORE_VARIABLE]}/ranks-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = dist.FileStore(path, -1)  # type: ignore[attr-defined]
+    store.set_timeout(PATIENCE)
+    return {"store": store, "rank": rank, "world_size": size}

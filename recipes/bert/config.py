@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from common.files.header import Header
-from common.settings import Count, EvalSettings, Free, PredictSettings, Recipe, Settings, Whole
+from common.setting_types import Count, Free, Whole
+from common.settings import EvalSettings, PredictSettings, Recipe, Settings
 
 Kind = Literal["classification", "multi-label", "regression"]
 

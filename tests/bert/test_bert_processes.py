@@ -72,3 +72,20 @@ def test_the_eval_and_predict_commands(reference, tmp_path):
     samestep("predict", reference, "--input", dev, "--output", tmp_path / "out.jsonl")
     predicted = [lines(path) for path in (tmp_path / "out.jsonl", reference / "predictions.jsonl")]
     assert [row["prediction"] for row in predicted[0]] == [row["prediction"] for row in predicted[1]]
+
+
+def test_prepare_builds_the_cache_and_prints_the_plan_for_any_size(encoder, tmp_path):
+    flags = [
+        "--model",
+        encoder,
+        "--data",
+        write_colours(tmp_path / "data", 122),
+        "--cache-dir",
+        tmp_path / "cache",
+    ]
+    output = samestep("prepare", "bert", *flags, "--nproc", 8, "--nnodes", 2, "--drop-last", cwd=tmp_path)
+    assert "steps an epoch: 3; micro-batches a step: 16," in output and "ranks: 16," in output
+    assert (
+        "padding: " in output and "dropped from each epoch: 26 of 122" in output and "train 9 steps" in output
+    )
+    assert len(list(tmp_path.glob("cache/bert-*"))) == 1 and not (tmp_path / "runs").exists()

@@ -6,7 +6,7 @@ import pytest
 from common.cli.options import training_settings
 from common.config_file import write_config
 from common.errors import InputError
-from common.settings import seconds
+from common.setting_types import seconds
 from support import run, samestep
 
 

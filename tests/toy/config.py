@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from common.settings import Free, Recipe, Settings
+from common.setting_types import Free
+from common.settings import Recipe, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,8 @@ class Config(Settings):
     pause: Free[float] = 0.0
     """Seconds that each micro-batch takes."""
     rows_that_fit: Free[int] = 1000
+    stuck_rank: Free[int | None] = None
+    """It never ends its third micro-batch."""
     unreadable_row: Free[int | None] = None
 
 

@@ -1,6 +1,7 @@
 import random
 import time
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from common import launched
 from common.cli import train_as_script
 from common.data import Purpose, key, seed_generators
 from common.errors import InputError
@@ -55,8 +57,10 @@ class Model(nn.Module):
 
 
 def objective(config):
+    calls = count(1)
+
     def sums(model, batch):
-        time.sleep(config.pause)
+        time.sleep(3600 if next(calls) == 3 and launched.rank() == config.stuck_rank else config.pause)
         if len(batch["rows"]) > config.rows_that_fit:
             torch.empty(2**60, dtype=torch.uint8, device=batch["rows"].device)
         tokens, classes = model(batch)

@@ -23,7 +23,7 @@ def names(folder):
 def test_tied_and_strided_tensors_and_plain_values_come_back(tmp_path):
     tied = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     state = {"a": tied, "b": {"c": tied, "count": torch.tensor(3)}, "best": float("-inf"), "rows": [[1], [2]]}
-    checkpoints.save(tmp_path, 1, state, 1)
+    checkpoints.save(tmp_path, 1, checkpoints.copy_to_cpu(state), 1)
     torch.testing.assert_close(checkpoints.load_newest(tmp_path), state, atol=0, rtol=0)
 
 

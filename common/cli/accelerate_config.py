@@ -1,0 +1,83 @@
+"""Reads a user's Accelerate config as defaults for our own settings, or refuses it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common import launched
+from common.errors import InputError
+from common.files.text import read_text
+
+_PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_REFUSED = {
+    "DEEPSPEED": "DeepSpeed",
+    "FSDP": "FSDP",
+    "MEGATRON_LM": "Megatron-LM",
+    "deepspeed_config": "DeepSpeed",
+    "fsdp_config": "FSDP",
+    "megatron_lm_config": "Megatron-LM",
+    "parallelism_config": "parallelism_config",
+    "mpirun_config": "mpirun",
+}
+
+
+def find_config(given: str | Path | None) -> Path | None:
+    """The one given, else the one that `accelerate config` wrote."""
+    if given:
+        return Path(given).expanduser()
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    default = Path(home).expanduser() / "accelerate/default_config.yaml"
+    return default if default.is_file() else None
+
+
+def defaults(launcher: str | None, given: str | None) -> dict[str, Any]:
+    """What Accelerate's config says. Inside `accelerate launch`, its variables say it."""
+    if launched.starter() == "accelerate":
+        names = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND")
+        return _arithmetic("accelerate launch", *map(os.environ.get, names))
+    path = find_config(given) if launcher == "accelerate" or given else None
+    return _read(path) if path else {}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(read_text(path))
+        kind = str(config["distributed_type"] or "NO")  # To YAML, an unquoted NO is false.
+        nodes, processes = int(config.get("num_machines") or 1), int(config.get("num_processes") or 0)
+        backend = (config.get("dynamo_config") or {}).get("dynamo_backend") or config.get("dynamo_backend")
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is not a config that `accelerate config` would write: {error!r}") from None
+    unfit = [name for key, name in _REFUSED.items() if kind == key or config.get(key)]
+    asked = (kind, config.get("compute_environment", "LOCAL_MACHINE"))
+    unfit += [name for name in asked if name not in ("NO", "MULTI_GPU", "MULTI_CPU", "LOCAL_MACHINE")]
+    if unfit:
+        raise InputError(
+            f"{path} asks for {unfit[0]}, but the promises hold only for DDP on GPUs or CPUs."
+            " Name another file with --accelerate-config, or use --launcher torchrun."
+        )
+    if processes > 0 and processes % nodes:
+        raise InputError(f"{path}: {processes} processes can't be spread evenly over {nodes} machines")
+    found = {
+        "nproc": processes // nodes if processes > 0 else None,
+        "device": "cpu" if config.get("use_cpu") or kind == "MULTI_CPU" else None,
+    }
+    if nodes > 1:
+        found |= {"nnodes": str(nodes), "node_rank": config.get("machine_rank")}
+        found |= {
+            "master_addr": config.get("main_process_ip"),
+            "master_port": config.get("main_process_port"),
+        }
+    stated = {name: value for name, value in found.items() if value is not None}
+    return stated | _arithmetic(str(path), config.get("mixed_precision"), backend)
+
+
+def _arithmetic(source: str, precision: Any, backend: Any) -> dict[str, Any]:
+    precision, backend = (str(value or "no").lower() for value in (precision, backend))
+    if precision not in _PRECISIONS:
+        raise InputError(f"{source} asks for {precision}; the precisions are fp32, bf16 and fp16")
+    if backend not in ("no", "inductor"):
+        raise InputError(f"{source} asks for the dynamo backend {backend}; --compile uses inductor")
+    stated = {"precision": precision != "no" and _PRECISIONS[precision], "compile": backend != "no"}
+    return {name: value for name, value in stated.items() if value}

@@ -1,0 +1,81 @@
+"""`samestep doctor`: what this machine offers, and whether its processes can add up numbers together."""
+
+import importlib.metadata
+import logging
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from common.data.machine import allowed_cores
+from common.errors import RunFailed
+from common.files.cache import cache_folder
+from common.settings import Machine
+from common.training.shared_memory import SHARED_MEMORY
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+_PACKAGES = ("samestep", "torch", "numpy", "transformers", "accelerate", "horovod", "wandb")
+_VALUES = 2**22
+
+
+def describe(machine: Machine) -> str:
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    backends = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()}
+    shared = shutil.disk_usage(SHARED_MEMORY) if SHARED_MEMORY.exists() else None
+    lines = {
+        "python": f"{platform.python_version()} at {sys.executable}",
+        "versions": ", ".join(f"{name} {_version(name) or 'missing'}" for name in _PACKAGES),
+        "cores": allowed_cores(),
+        "GPUs": ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus) or "none",
+        "CUDA": f"torch is built for {torch.version.cuda or 'CPU only'}",
+        "backends": ", ".join(name for name, available in backends.items() if available),
+        "shared memory": f"{shared.free / 2**20:,.0f} of {shared.total / 2**20:,.0f} MiB free"
+        if shared
+        else "none",
+        "cache": cache_folder(machine.cache_dir),
+        "torchrun": "ready",
+        "accelerate": "ready" if _version("accelerate") else "missing: pip install accelerate",
+        "horovod": _horovod(),
+        "slurm": shutil.which("sbatch") or "no sbatch on PATH",
+    }
+    return "\n".join(f"{name:<15}{value}" for name, value in lines.items())
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _horovod() -> str:
+    if not _version("horovod"):
+        return "missing: launch/install_horovod.sh builds it"
+    # In a process of its own, since a build for another torch can crash on import.
+    asked = "import horovod.torch as hvd; print('NCCL' if hvd.nccl_built() else 'CPU')"
+    answer = subprocess.run([sys.executable, "-P", "-c", asked], capture_output=True, text=True)
+    if answer.returncode:
+        return "does not load with this torch: run launch/install_horovod.sh again"
+    return f"ready, for {answer.stdout.split()[-1]}"
+
+
+def all_reduce(machine: Machine, world: World) -> None:
+    world.sum(torch.zeros(1, device=world.device))  # The first one also makes the connections.
+    values = torch.full([_VALUES], world.rank + 1.0, device=world.device)
+    began = time.perf_counter()
+    right = bool((world.sum(values) == world.size * (world.size + 1) / 2).all())
+    taken = time.perf_counter() - began
+    reports = world.gather((right, socket.gethostname()))
+    if wrong := [rank for rank, (right, _) in enumerate(reports) if not right]:
+        raise RunFailed(f"the all-reduce gave a wrong sum on ranks {wrong}")
+    hosts = ", ".join(dict.fromkeys(host for _, host in reports))
+    log.info(
+        "all-reduce     ok: %d ranks on %s, %s; 16 MiB in %.3f s", world.size, hosts, world.engine, taken
+    )

@@ -1,0 +1,109 @@
+"""Each launcher's command line."""
+
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.cli import network
+from common.cli.accelerate_config import find_config
+from common.errors import InputError
+from common.launched import FOLDER_VARIABLE, STORE_VARIABLE
+from common.settings import Machine
+
+_DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    variables: dict[str, str]
+
+
+def command_for(machine: Machine, module_and_flags: list[str], scratch: Path) -> Command:
+    """`machine` has its launcher and nproc resolved. A one-machine job meets in the folder `scratch`."""
+    build = {"torchrun": _torchrun, "accelerate": _accelerate, "horovod": _horovod}[machine.launcher]
+    return build(machine, module_and_flags, scratch)
+
+
+def _torchrun(machine: Machine, module_and_flags: list[str], scratch: Path) -> Command:
+    words = ["torchrun", f"--nproc-per-node={machine.nproc}"]
+    variables = {}
+    if machine.nodes[1] == 1:
+        # Meeting in files takes no port, so two jobs never fight over one, and none is open to the network.
+        words += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/launcher"]
+        words.append("--local-addr=127.0.0.1")
+        variables = _on_one_machine(scratch)
+    elif machine.restarts:
+        assert machine.master_addr
+        words += [f"--nnodes={machine.nnodes}", "--rdzv-backend=c10d", "--rdzv-id=samestep"]
+        words.append(f"--rdzv-endpoint={machine.master_addr}:{machine.master_port or _DEFAULT_PORT}")
+        if machine.node_rank is not None:
+            words.append(f"--rdzv-conf=is_host={int(machine.node_rank == 0)}")
+        if address := network.own_address(machine.master_addr):
+            words.append(f"--local-addr={address}")
+        # In a store that outlives a restart, the ranks would find the addresses of their dead forerunners.
+        variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    else:
+        words += [f"--nnodes={machine.nodes[1]}", f"--node-rank={machine.node_rank}"]
+        words += [
+            f"--master-addr={machine.master_addr}",
+            f"--master-port={machine.master_port or _DEFAULT_PORT}",
+        ]
+    if machine.restarts:
+        words.append(f"--max-restarts={machine.restarts}")
+    return Command([*words, "-m", "--", *module_and_flags], variables)
+
+
+def _on_one_machine(scratch: Path) -> dict[str, str]:
+    return {STORE_VARIABLE: str(scratch), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+
+
+def _accelerate(machine: Machine, module_and_flags: list[str], scratch: Path) -> Command:
+    assert machine.nproc
+    nodes = machine.nodes[1]
+    config = find_config(machine.accelerate_config)
+    words = ["accelerate", "launch", *([f"--config_file={config}"] if config else [])]
+    words += [f"--num_processes={machine.nproc * nodes}", f"--num_machines={nodes}"]
+    # The ranks read these two back, as the defaults that the config has given this process.
+    words.append(f"--mixed_precision={'no' if machine.precision == 'fp32' else machine.precision}")
+    words.append(f"--dynamo_backend={'inductor' if getattr(machine, 'compile', False) else 'no'}")
+    if machine.nproc * nodes > 1:
+        words.append("--multi_gpu")  # Also for the CPU: with --cpu, Accelerate starts one process in silence.
+    variables = {}
+    if nodes == 1:
+        words += ["--rdzv_backend=c10d", "--rdzv_conf=store_type=file", "--main_process_port=0"]
+        # Accelerate has no flags for these, but the torchrun inside it reads them.
+        variables = {"PET_RDZV_ENDPOINT": f"{scratch}/launcher", "PET_LOCAL_ADDR": "127.0.0.1"}
+        variables |= _on_one_machine(scratch)
+    else:
+        words += ["--rdzv_backend=static", f"--machine_rank={machine.node_rank}"]
+        words.append(f"--main_process_ip={machine.master_addr}")
+        words.append(f"--main_process_port={machine.master_port or _DEFAULT_PORT}")
+    # The config's device must reach the ranks, which don't read it.
+    return Command([*words, "-m", "--", *module_and_flags, "--device", machine.device], variables)
+
+
+def _horovod(machine: Machine, module_and_flags: list[str], scratch: Path) -> Command:
+    if not importlib.util.find_spec("horovod") and not machine.dry_run:
+        raise InputError("Horovod is not installed. launch/install_horovod.sh builds it, in a few minutes.")
+    hosts = machine.host_slots or {"localhost": machine.nproc or 1}
+    # Its cache of host checks is in the home folder, which may be read-only.
+    words = [
+        "horovodrun",
+        "--gloo",
+        "--disable-cache",
+        "--start-timeout=600",
+        "-np",
+        str(sum(hosts.values())),
+    ]
+    words += ["-H", ",".join(f"{host}:{slots}" for host, slots in hosts.items())]
+    if machine.interface:
+        words += ["--network-interface", machine.interface]
+    return Command([*words, sys.executable, "-m", *module_and_flags], {FOLDER_VARIABLE: str(Path.cwd())})
+
+
+def inherited_variables() -> dict[str, str]:
+    """The ranks must import the code that this process did, whatever lies in the working folder."""
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -1,0 +1,30 @@
+"""The types of settings. They say which values fit, and whether a resume may change them."""
+
+import re
+from typing import Annotated, TypeVar
+
+from msgspec import Meta
+
+from common.errors import InputError
+
+_T = TypeVar("_T")
+Free = Annotated[_T, "free"]
+"""A resume may change it. A setting that is neither Free nor Once is part of the run."""
+Once = Annotated[_T, "once"]
+"""It holds for one invocation, and stays out of config.toml."""
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+def seconds(duration: str, name: str = "--time-limit", least: float = 0) -> float:
+    value = -1.0
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", duration):
+        value = float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    elif match := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", duration):
+        value = 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+    if value < least:
+        raise InputError(f"{name} {duration!r} is not a duration such as 90, 45m, 12h, 2d or 1:30:00")
+    return value

@@ -1,0 +1,80 @@
+"""Sends a run's settings and metrics to Weights & Biases. Whatever goes wrong there, training goes on."""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+from common.files.atomic import write_text
+from common.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CLOSING_SECONDS = 15
+
+
+class WandbLog:
+    """For rank 0. The client runs in a thread of its own, since it blocks while its server is away."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._entries: SimpleQueue[Mapping[str, Any] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._send, args=[folder, settings], daemon=True)
+        self._thread.start()
+
+    def log(self, entry: Mapping[str, Any]) -> None:
+        if self._thread.is_alive():
+            self._entries.put(entry)
+
+    def close(self) -> None:
+        self._entries.put(None)
+        self._thread.join(_CLOSING_SECONDS)
+        if self._thread.is_alive():
+            log.warning("wandb has not answered in %d s; metrics.jsonl holds everything", _CLOSING_SECONDS)
+            # Else the client's exit hook would wait for its helper process, past a scheduler's patience.
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    if child.name() == "wandb-core":
+                        child.kill()
+
+    def _send(self, folder: Path, settings: Settings) -> None:
+        try:
+            run = _open_run(folder, settings)
+            while (entry := self._entries.get()) is not None:
+                run.log(dict(entry))
+            run.finish()
+        except Exception as error:
+            log.warning("wandb failed, and the run goes on without it: %s", error)
+
+
+def _open_run(folder: Path, settings: Settings) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    # The id lies in the run folder, so that a resume goes on in the same wandb run.
+    if not (stored := folder / "wandb-id").exists():
+        write_text(stored, secrets.token_hex(8))
+    entity, _, project = str(settings.wandb).rpartition("/")
+    run = wandb.init(
+        entity=entity or None,
+        project=project,
+        id=stored.read_text().strip(),
+        resume="allow",
+        name=folder.absolute().name,
+        dir=folder,
+        config={
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in settings.lasting().items()
+        },
+        allow_val_change=True,
+        settings=wandb.Settings(console="off", quiet=True),
+    )
+    # wandb's own step may only rise, but after a kill the steps since the last checkpoint come again.
+    run.define_metric("*", step_metric="step")
+    return run

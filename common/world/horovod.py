@@ -1,0 +1,151 @@
+"""Horovod, whose own collectives carry everything."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from http.client import HTTPConnection
+from typing import cast
+
+import horovod.torch as hvd
+import torch
+from torch import Tensor, nn
+
+from common.errors import InputError
+from common.world.base import T, World
+from common.world.distributed import PATIENCE
+from common.world.flat import views_like
+
+_BUCKET_VALUES = 6_000_000
+
+
+class HorovodWorld(World):
+    engine = "Horovod"
+
+    def __init__(self, device: torch.device, local_rank: int, local_size: int) -> None:
+        if device.type == "cuda" and not hvd.cuda_built():
+            raise InputError(
+                "Horovod is built for CPU. Run launch/install_horovod.sh nccl, or use --device cpu."
+            )
+        # Horovod fuses whichever tensors are ready together, so the order of a sum would depend on timing.
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+        os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(int(PATIENCE.total_seconds()))
+        os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
+        hvd.init()
+        super().__init__(device, hvd.rank(), hvd.size(), local_rank, local_size)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        with self.pulse.meeting():
+            hvd.allreduce_(tensor, name="sum", op=hvd.Sum)
+        return tensor
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        with self.pulse.meeting():
+            # As bytes, since Horovod knows neither bool nor bfloat16.
+            hvd.broadcast_(tensor.view(-1).view(torch.uint8), source, name="broadcast")
+
+    def exchange(self, slices: Tensor) -> Tensor:
+        with self.pulse.meeting():
+            return hvd.alltoall(slices, name="exchange")
+
+    def gather(self, value: T) -> list[T]:
+        with self.pulse.meeting():
+            return hvd.allgather_object(value, name="gather")
+
+    def from_main(self, value: T) -> T:
+        with self.pulse.meeting():
+            return hvd.broadcast_object(value, name="from_main")
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return _Averaged(module)
+
+    @contextmanager
+    def gradient_pass(self, wrapped: nn.Module, last: bool) -> Iterator[None]:
+        averaged = cast(_Averaged, wrapped)
+        averaged.sending = last
+        yield
+        averaged.sending = False
+        if last:
+            averaged.finish()
+
+    def post(self, topic: str, text: str) -> None:
+        _ask_rendezvous("PUT", f"/samestep-{topic}/{self.rank}", text)
+
+    def posts(self, topic: str, ranks: range) -> list[str | None]:
+        return [_ask_rendezvous("GET", f"/samestep-{topic}/{rank}") for rank in ranks]
+
+    def close(self) -> None:
+        hvd.shutdown()
+
+
+def _ask_rendezvous(method: str, path: str, text: str | None = None) -> str | None:
+    """horovodrun's server stores values by name. Horovod's own client would go through any $http_proxy."""
+    address = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+    with closing(HTTPConnection(*address, timeout=30)) as connection:
+        connection.request(method, path, text and text.encode())
+        response = connection.getresponse()
+        return response.read().decode() if response.status == 200 else None
+
+
+class _Bucket:
+    """Some parameters' gradients, side by side in one tensor."""
+
+    def __init__(self, name: str, parameters: list[nn.Parameter]) -> None:
+        self._name, self._parameters = name, parameters
+        self._values = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+        self._views = views_like(parameters, self._values)
+        self._ready = 0
+        self._handle: int | None = None
+
+    def one_is_ready(self) -> None:
+        self._ready += 1
+        if self._ready == len(self._parameters):
+            self.send()
+
+    def send(self) -> None:
+        if self._handle is None:
+            for parameter, view in zip(self._parameters, self._views, strict=True):
+                parameter.grad = view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
+            self._handle = hvd.allreduce_async_(self._values, name=self._name, op=hvd.Average)
+
+    def wait(self) -> None:
+        hvd.synchronize(self._handle)
+        self._ready, self._handle = 0, None
+
+
+class _Averaged(nn.Module):
+    """Sends each bucket while the backward pass works on the next.
+
+    Horovod's DistributedOptimizer needs the same number of backward passes in every step, which ranks
+    that take micro-batches in turn don't have.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.sending = module, False
+        groups: list[list[nn.Parameter]] = []
+        for parameter in reversed([each for each in module.parameters() if each.requires_grad]):
+            if (
+                not groups
+                or sum(map(torch.numel, groups[-1])) > _BUCKET_VALUES
+                or groups[-1][0].dtype != parameter.dtype
+            ):
+                groups.append([])
+            groups[-1].append(parameter)
+        self._buckets = [_Bucket(f"gradients-{index}", group) for index, group in enumerate(groups)]
+        for bucket, group in zip(self._buckets, groups, strict=True):
+            for parameter in group:
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
+
+    def forward(self, *arguments: object) -> Tensor:
+        return self.module(*arguments)
+
+    def _on_gradient(self, bucket: _Bucket, parameter: Tensor) -> None:
+        if self.sending:
+            bucket.one_is_ready()
+
+    def finish(self) -> None:
+        for bucket in self._buckets:
+            bucket.send()  # Those with an unused parameter have not been.
+        for bucket in self._buckets:
+            bucket.wait()

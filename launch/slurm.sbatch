@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# sbatch --nodes 4 --gpus-per-node 8 --cpus-per-task 64 --time 4:00:00 launch/slurm.sbatch RECIPE [flags]
+#
+# Two minutes before its time is up, the job saves, and goes back into the queue to go on from there.
+#SBATCH --job-name=samestep
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+# Slurm runs a copy of this file, so its own path says nothing of the checkout.
+submitted=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's|^ *Command=\(.*\)/launch/slurm.sbatch.*|\1|p')
+root=${SAMESTEP_ROOT:-${submitted:-$SLURM_SUBMIT_DIR}}
+[[ -x $root/launch/train.sh ]] || { echo "error: $root is not the checkout; set SAMESTEP_ROOT" >&2; exit 2; }
+
+ended_by_slurm=false
+trap 'ended_by_slurm=true' TERM
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+
+# 75 from one node must not get the others killed, but a node that hangs on after the rest must go.
+srun ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --kill-on-bad-exit=0 --wait=60 \
+    "$root/launch/train.sh" "$@" &
+step=$!
+# A trap cuts the wait short.
+while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
+
+# A cancelled job is no longer RUNNING. Neither is a pre-empted one, which Slurm requeues itself.
+state=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T)
+if [[ $status == 75 && $state == RUNNING && $ended_by_slurm == false && " $* " != *" --stop"[-_]at[\ =]* ]]; then
+    echo "requeueing job $SLURM_JOB_ID"
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,137 @@
+"""One run under every launcher."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import (
+    EXACT,
+    TORCHRUN,
+    TOY,
+    finish,
+    lines,
+    losses,
+    needs_horovod,
+    results,
+    run,
+    samestep,
+    wait_for_steps,
+    weights_hash,
+)
+
+STEPS = ["--max-steps", 25]
+HOROVOD = pytest.param("horovod", marks=needs_horovod)
+ENGINES = {"torchrun": "; torch.distributed", "accelerate": "; Accelerate on torch", "horovod": "; Horovod"}
+BIN = Path(sys.executable).parent
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [("torchrun", 2), ("accelerate", 3), pytest.param("horovod", 3, marks=needs_horovod)],
+)
+def test_an_exact_run_gives_one_hash(exact_run, tmp_path, launcher, ranks):
+    out = tmp_path / """it's a "run" $HOME; *"""
+    output = run(*TOY, *EXACT, *STEPS, "--out", out, "--launcher", launcher, "--nproc", ranks)
+    assert ENGINES[launcher] in output and f"ranks: {ranks}," in output
+    assert weights_hash(out) == weights_hash(exact_run)
+    assert lines(out / "predictions.jsonl") == lines(exact_run / "predictions.jsonl")
+
+
+@needs_horovod
+def test_a_run_goes_from_launcher_to_launcher(exact_run, tmp_path):
+    for launcher, ranks, stop in (("horovod", 2, 7), ("accelerate", 1, 13)):
+        run(
+            *TOY,
+            *EXACT,
+            *STEPS,
+            "--out",
+            tmp_path,
+            "--launcher",
+            launcher,
+            "--nproc",
+            ranks,
+            "--stop-at",
+            stop,
+            status=75,
+        )
+    assert "resuming after step 13" in run(*TOY, *EXACT, *STEPS, "--out", tmp_path, "--nproc", 3)
+    assert weights_hash(tmp_path) == weights_hash(exact_run)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", HOROVOD])
+def test_without_exact_the_data_schedule_and_losses_agree(exact_run, tmp_path, launcher):
+    # Clipping and Adam would hide a wrong scale from the losses, so the norms are compared too.
+    run(*TOY, "--micro-batches", 4, *STEPS, "--out", tmp_path, "--launcher", launcher, "--nproc", 3)
+    assert losses(tmp_path)[:20] == pytest.approx(losses(exact_run)[:20], abs=1e-4)
+    assert lines(tmp_path / "trace.jsonl") == lines(exact_run / "trace.jsonl")
+    for ours, theirs in zip(
+        *(lines(folder / "metrics.jsonl") for folder in (tmp_path, exact_run)), strict=True
+    ):
+        assert (ours["lr"], ours["grad_norm"]) == (theirs["lr"], pytest.approx(theirs["grad_norm"], rel=1e-2))
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", HOROVOD])
+def test_a_launcher_of_ones_own_starts_a_recipe(tmp_path, launcher):
+    commands = {
+        "torchrun": [*TORCHRUN, 2, *TOY[1:]],
+        "horovod": [BIN / "horovodrun", "--gloo", "-np", 2, *TOY],
+    }
+    assert "ranks: 2" in run(*commands[launcher], "--out", tmp_path, "--launcher", launcher)
+    assert results(tmp_path)["step"] == 15
+
+
+def test_a_users_accelerate_config_is_followed(tmp_path):
+    (tmp_path / "accelerate").mkdir()
+    (tmp_path / "accelerate/default_config.yaml").write_text(
+        "distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\nmixed_precision: bf16\n"
+    )
+    output = run(*TOY, "--out", tmp_path / "run", "--launcher", "accelerate", env={"HF_HOME": str(tmp_path)})
+    assert "cpu in bf16; Accelerate" in output and "ranks: 2," in output
+
+
+def test_deepspeed_is_refused_under_a_users_own_accelerate(tmp_path):
+    command = [BIN / "accelerate", "launch", "--num_processes", 1, *TOY[1:], "--out", tmp_path]
+    assert "set to use DeepSpeed" in run(*command, env={"ACCELERATE_USE_DEEPSPEED": "true"}, status=1)
+
+
+def test_the_dry_runs_command_works_in_a_shell(tmp_path):
+    out = tmp_path / "it's here"
+    printed = run(*TOY, "--out", out, "--nproc", 2, "--dry-run")
+    assert " torchrun --nproc-per-node=2 " in printed and not out.exists()
+    assert "ranks: 2" in run("bash", "-c", f"PATH={shlex.quote(str(BIN))}:$PATH; {printed}")
+    assert results(out)["step"] == 15
+
+
+def test_two_jobs_share_a_machine_but_not_a_folder_and_listen_on_loopback_only(started, tmp_path):
+    long = [*TOY, "--preset", "long", "--nproc", 2, "--out"]
+    jobs = [started(*long, tmp_path / name, "--launcher", name) for name in ("torchrun", "accelerate")]
+    for job, name in zip(jobs, ("torchrun", "accelerate"), strict=True):
+        wait_for_steps(job, tmp_path / name)
+        family = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
+        listening = {
+            c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"
+        }
+        assert listening == {"127.0.0.1"}
+    jobs[1].terminate()
+    finish(jobs[1], 75)
+    assert "another job is running" in run(*TOY, "--preset", "long", "--out", tmp_path / "torchrun", status=2)
+    assert jobs[0].poll() is None
+
+
+def test_doctor_describes_the_machine_and_adds_up():
+    output = samestep("doctor", "--nproc", 2)
+    assert all(word in output for word in ("torch 2.", "GPUs", "shared memory", "horovod", "ok: 2 ranks"))
+
+
+@needs_horovod
+def test_the_data_library_finds_and_gathers_through_horovod(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import horovod.torch as hvd\nfrom common.data import make_loader\nhvd.init()\n"
+        "loader = make_loader(range(5), 2, train=False, collate_fn=list)\nmine = list(loader)\n"
+        "print(mine, loader.gather(mine))"
+    )
+    output = run(BIN / "horovodrun", "--gloo", "-np", 2, sys.executable, tmp_path / "script.py", "horovod")
+    assert "[[0], [2], [4]] [0, 1, 2, 3, 4]" in output and "[[1], [3], [4]] [0, 1, 2, 3, 4]" in output
