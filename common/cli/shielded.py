@@ -23,6 +23,7 @@ def main() -> None:
     for number in STOP_SIGNALS:
         set_handler(number, signal.SIG_IGN)
     signal.signal = set_other_handlers  # type: ignore[assignment]
+    sys.warnoptions.append("ignore:resource_tracker")  # It would report what it tidies up after a kill.
     del sys.argv[0]
     sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
 

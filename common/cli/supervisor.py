@@ -177,4 +177,6 @@ class _Family:
         self.take_note()
         for member in self._members:
             with suppress(psutil.Error):  # psutil won't signal a newer process that has the same id.
-                member.kill()
+                # Python's tracker removes the others' semaphores from /dev/shm, and then ends by itself.
+                if "multiprocessing.resource_tracker" not in " ".join(member.cmdline()):
+                    member.kill()

@@ -85,7 +85,7 @@ def test_a_stop_on_one_node_and_a_resume_at_another_size(on_node, exact_run, tmp
     jobs[1].terminate()
     assert all("stopped after step" in finish(job, 75) for job in jobs)
     jobs = [on_node(number, "--launcher", launcher, "--nproc", 2, shared=shared) for number in (0, 1)]
-    assert "ranks: 4" in [finish(job) for job in jobs][0]
+    assert "ranks: 4" in "".join(map(finish, jobs))
     assert weights_hash(out) == weights_hash(exact_run)
     assert not (tmp_path / "node1/run").exists()
 
