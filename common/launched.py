@@ -23,9 +23,14 @@ def starter() -> Starter | None:
         return "accelerate"
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "torchrun"
+    return "srun" if in_slurm_step() else None
+
+
+def in_slurm_step() -> bool:
+    """One of several tasks. A batch script and an interactive shell have a task's variables too."""
     step = os.environ.get("SLURM_STEP_ID", "")
     in_step = step.isdecimal() and int(step) < _SLURMS_OWN_STEPS and "SLURM_PTY_PORT" not in os.environ
-    return "srun" if in_step and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+    return in_step and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def rank() -> int:

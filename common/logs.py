@@ -1,5 +1,6 @@
 """Sends rank 0's messages to the console, and to the run's log file once there is one."""
 
+import io
 import logging
 import sys
 from collections import deque
@@ -40,6 +41,8 @@ _handler = _Handler()
 
 def start(package: str, is_main: bool) -> None:
     """Shows what `common` and the recipe's package log."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A job's locale may know only ASCII.
     _handler.setLevel(logging.INFO if is_main else logging.ERROR)
     for name in {"common", package.partition(".")[0]}:
         logger = logging.getLogger(name)

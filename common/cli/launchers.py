@@ -99,8 +99,14 @@ def _horovod(machine: Machine, module_and_flags: list[str], scratch: Path) -> Co
         str(sum(hosts.values())),
     ]
     words += ["-H", ",".join(f"{host}:{slots}" for host, slots in hosts.items())]
-    if machine.interface:
-        words += ["--network-interface", machine.interface]
+    # Horovod's own search takes any interface that all hosts have, even loopback.
+    outward = (
+        name
+        for host in machine.host_slots
+        if (name := network.interface_towards(host)) not in (None, network.LOOPBACK)
+    )
+    if interface := machine.interface or next(outward, None):
+        words += ["--network-interface", interface]
     return Command([*words, sys.executable, "-m", *module_and_flags], {FOLDER_VARIABLE: str(Path.cwd())})
 
 

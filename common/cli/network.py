@@ -29,8 +29,10 @@ def interface_variables(chosen: str | None, master: str | None) -> dict[str, str
         return {"GLOO_SOCKET_IFNAME": chosen, "NCCL_SOCKET_IFNAME": chosen}
     if master is None:
         return {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
-    address = own_address(master)
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == address for each in addresses):
-            return {"GLOO_SOCKET_IFNAME": name}
-    return {}
+    found = interface_towards(master)
+    return {"GLOO_SOCKET_IFNAME": found} if found else {}
+
+
+def interface_towards(host: str) -> str | None:
+    address, known = own_address(host), psutil.net_if_addrs()
+    return next((name for name in known if any(each.address == address for each in known[name])), None)

@@ -81,20 +81,23 @@ def report(ending: Ending, world: "World | None" = None, restarts: bool = False)
     """Says once, and not once a rank, why the job ended. Returns this process's exit status."""
     orderly = isinstance(ending, Stopped | Planned)
     message = str(ending) if orderly else f"error: {ending}"
-    if link.tell(ending.status, message):
-        # On any other status, the launcher buries the message under its own, or restarts the ranks.
-        return int(restarts and ending.status == RunFailed.status)
-    if launched.rank() == 0 or not (orderly or _rank_0_has_spoken(world)):
+    # A supervisor picks one message for its node, but Slurm puts all nodes' into one file.
+    one_log = not link.is_supervised() or (launched.in_slurm_step() and ending.status != RunFailed.status)
+    if launched.rank() != 0 and one_log and (orderly or _rank_0_has_spoken(world)):
+        message = ""
+    told = link.tell(ending.status, message)
+    if message and not told:
         print(message, file=sys.stderr, flush=True)
     if world and launched.rank() == 0:
         from common.world.watchdog import within
 
         within(1, lambda: world.post("ending", "said"))
-    return ending.status
+    # On any status but 0, the launcher buries the supervisor's message under its own, or restarts the ranks.
+    return int(restarts and ending.status == RunFailed.status) if told else ending.status
 
 
 def _rank_0_has_spoken(world: "World | None") -> bool:
-    """Under a launcher of the user's own. Most faults strike all ranks, so this gives rank 0 a moment."""
+    """Most faults strike all ranks, so this gives rank 0 a moment."""
     if world is None:
         # The settings are at fault, which all ranks share. Leaving now would get rank 0 killed unheard.
         time.sleep(_QUIET_SECONDS)

@@ -153,7 +153,9 @@ class _Ranks:
 
     def _conclude(self, rank: _Rank, status: int, message: str) -> None:
         if not rank.has_ended:
-            rank.has_ended, self.outcome = True, self.outcome or (status, message)
+            rank.has_ended = True
+            if self.outcome in (None, (status, "")):
+                self.outcome = status, message
 
     def close(self) -> None:
         self._selector.close()

@@ -85,6 +85,8 @@ def _quotes_are_literal(text: str, path: Path) -> bool:
     if '"' not in text or not re.fullmatch(rf"{cell}(?:[\t\n]{cell})*+", text):
         return True
     literal, quoted = list(_literal_rows(text)), list(_quoted_rows(text, "\t", path))
+    if len(literal[0].cells) > 1 and all(re.fullmatch('".*"', cell) for cell in literal[0].cells):
+        return False
     width = usual_width(quoted or literal)
     misfits = [sum(len(row.cells) != width for row in rows) for rows in (literal, quoted)]
     if misfits[0] != misfits[1]:

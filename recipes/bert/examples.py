@@ -56,6 +56,8 @@ def read_examples(
         for row, line in zip(table.rows, table.lines, strict=True):
             if any(isinstance(row[i], list | dict | bytes | None) for i in texts):
                 problems.append(f"{place} {line}: the text is missing, or is not a string.")
+            elif labels and all(_is_missing(row[i]) for i in texts):
+                problems.append(f"{place} {line}: the text is missing.")
             elif any(_is_missing(row[i]) and not (multi_label and row[i] == "") for i in labels):
                 problems.append(f"{place} {line}: the label is missing.")
             else:

@@ -1,6 +1,7 @@
 """Works out from the training data what the labels are, and turns labels into targets."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,12 +108,15 @@ def _find_kind(examples: Examples) -> Kind:
                 f"is one of {len(distinct)} numbers. Say --task regression or --task classification.",
             )
         return "classification"
-    if sum(map(is_number, names)) >= 0.9 * len(names):
+    if sum(map(is_number, names)) > len(names) / 2:
         raise refuse(words[0], "is not a number, as the others are. Mend it, or say --task classification.")
     folded: dict[str, str] = {}
     for name in distinct:
-        if (twin := folded.setdefault(name.casefold(), name)) != name:
-            raise refuse(name, f"differs from {twin!r} in case only. Mend it, or say --task classification.")
+        loose = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        if (twin := folded.setdefault(loose, name)) != name:
+            raise refuse(
+                name, f"may be {twin!r} in another case or spelling. Mend it, or say --task classification."
+            )
         parts = _listed_names([name])
         if len(parts) > 1 and (name.startswith("[") or any(part in distinct for part in parts)):
             raise refuse(name, "may be a list of labels. Say --task multi-label or --task classification.")
@@ -121,9 +125,13 @@ def _find_kind(examples: Examples) -> Kind:
 
 def _name(cell: Any) -> str:
     """One spelling for what formats store differently: 1, 1.0 and "1", or true and "TRUE"."""
-    text = str(cell).strip()
+    text = unicodedata.normalize("NFC", str(cell).strip())
+    if is_number(plain := unicodedata.normalize("NFKC", text)):
+        text = plain  # Full-width digits
     if text.lower() in ("true", "false"):
         return text.lower()
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+?0?\d", text) and float(text).is_integer():
+        return str(int(float(text)))  # numpy.savetxt writes 1 as 1.000e+00.
     return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", text) else text
 
 

@@ -175,6 +175,15 @@ def test_each_way_of_writing_several_labels(tmp_path, load, name, content, flags
     assert corpus.scored["dev"].targets.tolist() == [[1, 1], [0, 0], [0, 1]]
 
 
+@pytest.mark.parametrize(
+    ("spellings", "name"), [(("1", "1.000000e+00", "\uff11"), "1"), (("caf\xe9", "cafe\u0301"), "caf\xe9")]
+)
+def test_spellings_of_one_label_are_one_class(tmp_path, load, spellings, name):
+    for split in ("train", "dev"):
+        write_csv(tmp_path / f"{split}.csv", [("a cat", label) for label in (*spellings, "0")])
+    assert labels_of(load(tmp_path)) == [name] * len(spellings) + ["0"]
+
+
 def test_decimal_commas_beside_semicolons_are_scores(tmp_path, load):
     for split in ("train", "dev"):
         (tmp_path / f"{split}.csv").write_text("text;score\na cat;1,5\na house;3\nold;0,25\n")
@@ -195,7 +204,10 @@ def test_named_columns_also_hold_for_the_other_files(tmp_path, load, tokenizer):
     [
         ("text,label\na,x\nb,\nc,y\n", "line 3: the label is missing. --skip-bad-rows"),
         ("text,label\na,x\nb,x\n", "at least two labels"),
-        ("text,label\na,Spam\nb,spam\nc,ham\n", "line 3: .* in case only"),
+        ("text,label\na,Spam\nb,spam\nc,ham\n", "line 3: .* in another case"),
+        ("text,label\na,spam\nb,spam.\nc,ham\n", "line 3: .* another case or spelling"),
+        ("text,score\na,0.5\nb,n/a\nc,1.5\n", "line 3: .* is not a number"),
+        ("text,score\na,0.5\nb,1.5\n,2.0\n", "line 4: the text is missing"),
         ("text,label\na,x|y\nb,x\nc,y\n", "line 2: .* may be a list"),
         ('text,label\na,"1,5"\nb,2\n', "line 2: .* a number or a list"),
         ("text,category,sentiment\na,x,p\nb,y,n\n", "--label-column"),

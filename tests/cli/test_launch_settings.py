@@ -48,7 +48,7 @@ NODES = "--nnodes 2 --node-rank 1 --master-addr 127.0.0.9 --nproc 4"
             "accelerate launch --num_processes=8 --num_machines=2 .*--machine_rank=1",
         ),
         (f"{NODES} --interface ib0", "GLOO_SOCKET_IFNAME=ib0 NCCL_SOCKET_IFNAME=ib0"),
-        ("--hosts a:4,b:2", "horovodrun .*-np 6 -H a:4,b:2"),
+        ("--hosts 127.0.0.8:4,127.0.0.9:2", "horovodrun .*-np 6 -H 127.0.0.8:4,127.0.0.9:2"),
     ],
 )
 def test_a_dry_run_prints_the_launchers_command(dry_run, flags, expected):

@@ -3,7 +3,7 @@
 # neither a Docker engine nor a registry. It downloads packages, which is why it is no test itself.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-export STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot
+export BUILDAH_ISOLATION=chroot
 
 if ! buildah inspect --type image localhost/samestep-base >/dev/null 2>&1; then
     base=$(mktemp -d)

@@ -28,17 +28,22 @@ def host():
     ip("netns", "add", name)
     try:
         ip("-n", name, "link", "set", "lo", "up")
-        yield ["ip", "netns", "exec", name]
+        # Unlike `ip netns exec`, this keeps /sys, where slurmd looks for cgroups.
+        yield ["nsenter", f"--net=/run/netns/{name}"]
     finally:
-        for process in processes_on(["ip", "netns", "exec", name]):
+        for process in processes_on([name]):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         ip("netns", "delete", name)
 
 
+def name_of(on_host):
+    return on_host[-1].rpartition("/")[2]
+
+
 def processes_on(on_host):
     found = []
-    for pid in ip("netns", "pids", on_host[-1]).split():
+    for pid in ip("netns", "pids", name_of(on_host)).split():
         with suppress(psutil.NoSuchProcess):
             found.append(psutil.Process(int(pid)))
     return found

@@ -13,18 +13,18 @@ from support import EXACT, finish, run, wait_for_steps, weights_hash, without_ne
 from toy.encoder import write_colours
 
 pytestmark = [*needs("buildah"), pytest.mark.xdist_group("image")]
-BUILDAH, IMAGE = ["buildah", "--storage-driver=vfs"], "localhost/samestep"
+IMAGE = "localhost/samestep"
 
 
 @pytest.fixture(scope="module")
 def image():
     """Its settings, and a container of it."""
-    found = subprocess.run([*BUILDAH, "inspect", "--type=image", IMAGE], capture_output=True)
+    found = subprocess.run(["buildah", "inspect", "--type=image", IMAGE], capture_output=True)
     if found.returncode:
         pytest.skip("tests/cluster/build_image.sh has not run")
-    container = run(*BUILDAH, "from", "--pull-never", IMAGE).strip()
+    container = run("buildah", "from", "--pull-never", IMAGE).strip()
     yield json.loads(found.stdout)["OCIv1"]["config"], container
-    run(*BUILDAH, "rm", container)
+    run("buildah", "rm", container)
 
 
 def test_a_recipe_runs_stops_and_resumes_as_any_user(image, started, encoder, tmp_path):
@@ -45,7 +45,7 @@ def test_a_recipe_runs_stops_and_resumes_as_any_user(image, started, encoder, tm
             *config["Entrypoint"],
         ]
         recipe = ["bert", "--model", "encoder", "--data", "data", *EXACT, "--max-steps", 200, "--trace"]
-        return without_network(*BUILDAH, "run", *options, *recipe, *flags)
+        return without_network("buildah", "run", *options, *recipe, *flags)
 
     run(*inside([], "--out", "whole"))
     assert (tmp_path / "whole").stat().st_uid == 10001
@@ -57,7 +57,7 @@ def test_a_recipe_runs_stops_and_resumes_as_any_user(image, started, encoder, tm
     init.send_signal(signal.SIGTERM)
     assert "stopped after step" in finish(process, 75)
     with_horovod = "horovodrun" in run(
-        *BUILDAH, "run", "--isolation=chroot", container, "--", "ls", "/opt/venv/bin"
+        "buildah", "run", "--isolation=chroot", container, "--", "ls", "/opt/venv/bin"
     )
     run(*inside(*stranger, "--nproc", 3, "--launcher", "horovod" if with_horovod else "accelerate"))
     assert weights_hash(tmp_path / "stopped") == weights_hash(tmp_path / "whole")

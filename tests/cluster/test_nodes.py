@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hosts import host, ip, needs, processes_on
+from hosts import host, ip, name_of, needs, processes_on
 
 from support import (
     EXACT,
@@ -30,7 +30,7 @@ def nodes():
     with host() as first, host() as second:
         ip(
             "-n",
-            first[-1],
+            name_of(first),
             "link",
             "add",
             "eth0",
@@ -40,11 +40,11 @@ def nodes():
             "name",
             "eth0",
             "netns",
-            second[-1],
+            name_of(second),
         )
         for node, address in zip((first, second), ADDRESSES, strict=True):
-            ip("-n", node[-1], "address", "add", f"{address}/24", "dev", "eth0")
-            ip("-n", node[-1], "link", "set", "eth0", "up")
+            ip("-n", name_of(node), "address", "add", f"{address}/24", "dev", "eth0")
+            ip("-n", name_of(node), "link", "set", "eth0", "up")
         yield first, second
 
 
@@ -144,7 +144,7 @@ def test_horovod_reaches_a_host_by_ssh_and_gets_a_stop_there(nodes, ssh, started
     (folder / "data.txt").write_text("read from the working folder")
     command = [*nodes[0], *RUN, "--out", "run", "--data", "data.txt", "--hosts"]
     # All ranks are on the other host, so the stop and the status have to cross the cable.
-    job = started(*command, f"{ADDRESSES[1]}:2", "--interface", "eth0", "--pause", 0.2, cwd=folder, env=ssh)
+    job = started(*command, f"{ADDRESSES[1]}:2", "--pause", 0.2, cwd=folder, env=ssh)
     wait_for_steps(job, folder / "run")
     job.terminate()
     assert "stopped after step" in finish(job, 75)

@@ -4,7 +4,7 @@ import re
 import socket
 
 import pytest
-from hosts import host, ip, needs
+from hosts import host, ip, name_of, needs
 
 from support import EXACT, ROOT, run, wait_until, weights_hash
 from toy.encoder import write_colours
@@ -44,7 +44,7 @@ def slurm(tmp_path_factory):
     # The nodes' names don't resolve.
     variables = {"SLURM_CONF": str(folder / "slurm.conf"), "MASTER_ADDR": "127.0.0.1"}
     with host() as on_host:
-        ip("-n", on_host[-1], "address", "add", "127.0.0.2/8", "dev", "lo")
+        ip("-n", name_of(on_host), "address", "add", "127.0.0.2/8", "dev", "lo")
 
         def slurm(*command, **options):
             return run(*on_host, *command, env=variables, **options)

@@ -83,6 +83,12 @@ def test_quotes_are_syntax_in_a_spreadsheets_file(tmp_path, name, delimiter):
     assert read.lines == [2, 4, 5]
 
 
+def test_a_quoted_header_decides_that_quotes_are_syntax(tmp_path):
+    assert table(tmp_path, "a.tsv", '"label"\t"text"\n"1"\t"two\nand\tlines"\n').rows == [
+        ["1", "two\nand\tlines"]
+    ]
+
+
 def test_a_file_without_a_header_loses_no_row(tmp_path):
     read = table(tmp_path, "a.csv", CLEAN.removeprefix("text,label\n"))
     assert (read.has_header, read.columns, read.rows) == (False, ["1", "2"], ROWS)
