@@ -52,6 +52,10 @@ build() {
     sed -i -E 's/(CMAKE_CXX_STANDARD) [0-9]+/\1 20/' CMakeLists.txt horovod/torch/CMakeLists.txt
     # The time goes into Gloo and NCCL, so more optimisation would only slow the build.
     sed -i '1a set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O1 -DNDEBUG" CACHE STRING "")' CMakeLists.txt
+    # One of its connections ignores the chosen interface and goes by the host's name, so it crashes where
+    # that name is unknown, as in a container, and can't reach other hosts where it means loopback.
+    sed -i '/::InitializeForProcessSet/,/^}/s/iface = gloo_iface_/iface = global_context.gloo_iface_/' \
+        horovod/common/gloo/gloo_context.cc
     "configure_for_$target"
     HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_TENSORFLOW=1 \
         HOROVOD_WITHOUT_MXNET=1 CMAKE_POLICY_VERSION_MINIMUM=3.5 MAKEFLAGS=${MAKEFLAGS:--j$(nproc)} \

@@ -99,7 +99,7 @@ def _horovod(machine: Machine, module_and_flags: list[str], scratch: Path) -> Co
         str(sum(hosts.values())),
     ]
     words += ["-H", ",".join(f"{host}:{slots}" for host, slots in hosts.items())]
-    # Horovod's own search takes any interface that all hosts have, even loopback.
+    # Horovod's own search has every host probe the next, which is slow and needs more open ports.
     outward = (
         name
         for host in machine.host_slots

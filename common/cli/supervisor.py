@@ -129,7 +129,9 @@ class _Ranks:
         if not (data and len(rank.unread) < _LONGEST_LINE and all(self._hear(rank, line) for line in lines)):
             if rank.number is not None:
                 self._conclude(
-                    rank, 1, f"error: rank {rank.number} died without a word: killed, perhaps for memory"
+                    rank,
+                    1,
+                    f"error: rank {rank.number} died without a word: it crashed, or was killed, perhaps for memory",
                 )
             self._selector.unregister(connection)
             del self._ranks[connection]
