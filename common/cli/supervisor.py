@@ -131,7 +131,7 @@ class _Ranks:
                 self._conclude(
                     rank,
                     1,
-                    f"error: rank {rank.number} died without a word: it crashed, or was killed, perhaps for memory",
+                    f"error: rank {rank.number} died: it crashed, or was killed, perhaps for memory",
                 )
             self._selector.unregister(connection)
             del self._ranks[connection]
