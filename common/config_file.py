@@ -37,6 +37,8 @@ def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
         name = key.replace("-", "_")
         if name not in names:
             raise InputError(f"{path}: there is no setting {key!r}. {suggest(name, names)}")
+        if name in ("stop_at", "dry_run", "plan_only"):
+            raise InputError(f"{path}: {key} would hold for every resume too, so it is only a flag")
         if name in values:
             raise InputError(f"{path}: {key} is set twice")
         values[name] = checked(kind, name, None if value == _NONE else value, f"{path}: {key}")

@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -14,12 +16,14 @@ _PR_SET_PDEATHSIG = 1
 
 _received: list[int] = []
 _deadline = math.inf
+_interruptible = False
 
 
 def listen() -> None:
     """From now on a stop signal only asks. A second Ctrl-C ends the process without saving."""
     for number in STOP_SIGNALS:
         signal.signal(number, _note)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # A shielded launcher hands them down blocked.
 
 
 def _note(number: int, frame: FrameType | None) -> None:
@@ -39,6 +43,25 @@ def request(after: float = 0) -> None:
 
 def requested() -> bool:
     return bool(_received) or time.monotonic() >= _deadline
+
+
+class Interrupted(Exception):
+    """Raised on every rank by an evaluation that gave way to a stop."""
+
+
+@contextmanager
+def interruptible(allowed: bool = True) -> Iterator[None]:
+    """Evaluations in here give way to a stop, since they may take longer than a scheduler waits."""
+    global _interruptible
+    _interruptible = allowed
+    try:
+        yield
+    finally:
+        _interruptible = False
+
+
+def interrupts() -> bool:
+    return _interruptible and requested()
 
 
 def ignore_in_worker(worker_id: int) -> None:

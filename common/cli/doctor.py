@@ -70,7 +70,8 @@ def all_reduce(machine: Machine, world: World) -> None:
     world.sum(torch.zeros(1, device=world.device))  # The first one also makes the connections.
     values = torch.full([_VALUES], world.rank + 1.0, device=world.device)
     began = time.perf_counter()
-    right = bool((world.sum(values) == world.size * (world.size + 1) / 2).all())
+    with world.pulse.watched():  # NCCL returns at once, and the wait comes with the look at the result.
+        right = bool((world.sum(values) == world.size * (world.size + 1) / 2).all())
     taken = time.perf_counter() - began
     reports = world.gather((right, socket.gethostname()))
     if wrong := [rank for rank, (right, _) in enumerate(reports) if not right]:

@@ -41,7 +41,7 @@ def _torchrun(machine: Machine, module_and_flags: list[str], scratch: Path) -> C
         words.append(f"--rdzv-endpoint={machine.master_addr}:{machine.master_port or _DEFAULT_PORT}")
         if machine.node_rank is not None:
             words.append(f"--rdzv-conf=is_host={int(machine.node_rank == 0)}")
-        if address := network.own_address(machine.master_addr):
+        if address := network.address_for_peers(machine.master_addr):
             words.append(f"--local-addr={address}")
         # In a store that outlives a restart, the ranks would find the addresses of their dead forerunners.
         variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -81,8 +81,9 @@ def _accelerate(machine: Machine, module_and_flags: list[str], scratch: Path) ->
         words += ["--rdzv_backend=static", f"--machine_rank={machine.node_rank}"]
         words.append(f"--main_process_ip={machine.master_addr}")
         words.append(f"--main_process_port={machine.master_port or _DEFAULT_PORT}")
-    # The config's device must reach the ranks, which don't read it.
-    return Command([*words, "-m", "--", *module_and_flags, "--device", machine.device], variables)
+    # The ranks don't read the config.
+    from_config = ["--device", machine.device, "--nnodes", machine.nnodes]
+    return Command([*words, "-m", "--", *module_and_flags, *from_config], variables)
 
 
 def _horovod(machine: Machine, module_and_flags: list[str], scratch: Path) -> Command:
@@ -105,7 +106,7 @@ def _horovod(machine: Machine, module_and_flags: list[str], scratch: Path) -> Co
         for host in machine.host_slots
         if (name := network.interface_towards(host)) not in (None, network.LOOPBACK)
     )
-    if interface := machine.interface or next(outward, None):
+    if machine.hosts and (interface := machine.interface or next(outward, None)):
         words += ["--network-interface", interface]
     return Command([*words, sys.executable, "-m", *module_and_flags], {FOLDER_VARIABLE: str(Path.cwd())})
 

@@ -42,7 +42,7 @@ def training_settings(package: str, flags: list[str]) -> Settings:
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
     if preset not in recipe.presets:
         raise InputError(f"there is no preset {preset!r}. {suggest(preset, recipe.presets)}")
-    settings = replace(recipe.presets[preset](), preset=preset, **_accelerates_defaults(kind, flags))
+    settings = replace(recipe.presets[preset](), preset=preset, **_accelerates_defaults(kind, flags, stated))
     for source, layer in layers.items():
         settings = replace(_without_alternatives(settings, layer, source), **layer)
     settings = _without_alternatives(settings, given, "the flags")
@@ -52,7 +52,7 @@ def training_settings(package: str, flags: list[str]) -> Settings:
 def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None = None) -> M:
     if default is None:
         # Later flags win.
-        given = _accelerates_defaults(kind, flags)
+        given = _accelerates_defaults(kind, flags, {})
         flags = [*(f"{flag(name)}={value}" for name, value in given.items()), *flags]
     settings = tyro.cli(
         kind,
@@ -68,8 +68,10 @@ def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None
     return settings
 
 
-def _accelerates_defaults(kind: type[Machine], flags: list[str]) -> dict[str, Any]:
-    given = _peek(flags, ["launcher", "accelerate_config"])
+def _accelerates_defaults(
+    kind: type[Machine], flags: list[str], from_files: Mapping[str, Any]
+) -> dict[str, Any]:
+    given = {**from_files, **_peek(flags, ["launcher", "accelerate_config"])}
     stated = accelerate_config.defaults(given.get("launcher"), given.get("accelerate_config"))
     names = [name for name in stated if name in kind.__dataclass_fields__]
     return {name: checked(kind, name, stated[name], f"Accelerate's config: {flag(name)}") for name in names}

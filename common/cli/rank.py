@@ -68,13 +68,13 @@ def run_rank(job: Job) -> int:
         except (Stopped, Planned) as orderly:
             ending = orderly
         watchdog.stop()
+        # First the word, so that a supervisor ends a rank that hangs while it leaves.
+        status = report(ending) if ending else 0
+        link.tell(0, "")
         world.close()
     except (Exception, KeyboardInterrupt) as error:
         fail(_as_ending(error, job))
-    if ending:
-        return report(ending)
-    link.tell(0, "")
-    return 0
+    return status
 
 
 def report(ending: Ending, world: "World | None" = None, restarts: bool = False) -> int:

@@ -22,13 +22,15 @@ from common.setting_types import seconds
 from common.settings import Machine, Settings
 
 _POLL_SECONDS = 0.05
-_EXIT_SECONDS = 30
+_START_SECONDS, _EXIT_SECONDS = 20, 30
 _LONGEST_LINE = 2**20
 
 
 def supervise(command: list[str], environment: Mapping[str, str], machine: Machine) -> int:
     if isinstance(machine, Settings):
         stopping.listen()
+        if machine.time_limit:  # The ranks' own clocks start again with each restart.
+            stopping.request(after=seconds(machine.time_limit))
     else:  # Only training has something to save.
         for number in stopping.STOP_SIGNALS:
             signal.signal(number, signal.default_int_handler)
@@ -57,10 +59,13 @@ def supervise(command: list[str], environment: Mapping[str, str], machine: Machi
 
 def _follow(launcher: subprocess.Popen[bytes], ranks: "_Ranks", family: "_Family", restarts: bool) -> None:
     """Returns once nothing more can come of the launcher."""
-    deadline = None
-    while launcher.poll() is None:
+    deadline, unheeded = None, 0.0
+    while launcher.poll() is None and not ranks.one_is_frozen:
         if ranks.poll():
             family.take_note()
+        unheeded = unheeded + _POLL_SECONDS if stopping.requested() and not ranks.any_connected else 0
+        if unheeded > _START_SECONDS and not ranks.outcome:
+            ranks.outcome = 1, "error: stopped while the launcher waited to start the ranks; nothing is lost"
         if ranks.outcome is None or (restarts and ranks.outcome[0] != 2 and not stopping.requested()):
             deadline = None
         elif deadline is None:
@@ -85,6 +90,7 @@ class _Ranks:
 
     def __init__(self, machine: Machine) -> None:
         self.outcome: tuple[int, str] | None = None
+        self.one_is_frozen = False
         self._key = secrets.token_hex(16)
         # The ranks' own watchdog speaks first, since it knows more.
         self._patience = 2 * seconds(machine.hang_timeout) + 10
@@ -93,6 +99,10 @@ class _Ranks:
         self._ranks: dict[Any, _Rank] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
+
+    @property
+    def any_connected(self) -> bool:
+        return any(rank.number is not None for rank in self._ranks.values())
 
     def poll(self) -> bool:
         """Waits a moment for news. True if a process has connected."""
@@ -111,6 +121,7 @@ class _Ranks:
             # Capped, so that the time in which the whole job was suspended does not count.
             rank.silent_seconds += min(time.monotonic() - began, 1)
             if rank.silent_seconds > self._patience:
+                self.one_is_frozen = True
                 self._conclude(
                     rank, 1, f"error: no answer has come from rank {rank.number} for {self._patience:g} s"
                 )
@@ -144,7 +155,7 @@ class _Ranks:
             if rank.number is None:
                 if not secrets.compare_digest(said["key"], self._key):
                     return False
-                if all(other.number is None for other in self._ranks.values()):
+                if not self.any_connected:
                     self.outcome = None  # torchrun has started the ranks again.
                 rank.number = said["rank"]
             elif said:

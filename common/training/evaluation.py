@@ -13,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
+from common import stopping
 from common.data import Draws, seed_generators
 from common.data.batching import fill_batches
 from common.data.checks import checked_lengths
@@ -65,11 +66,14 @@ def predict_rows(
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     mine: dict[int, T] = {}
-    with torch.no_grad(), closing(loader.batches(islice(batches, world.rank, None, world.size))) as loaded:
+    loaded = loader.batches(islice(batches, world.rank, None, world.size))
+    with torch.no_grad(), world.pulse.watched(), closing(loaded):
         for draws, batch, noise_seed in loaded:
+            if stopping.interrupts():
+                break
+            world.pulse.beat()
             seed_generators(noise_seed, world.device)
             with (
-                world.pulse.watched(),
                 out_of_memory.explained(len(draws), limit="--eval-batch"),
                 autocast(world.device, machine.precision),
             ):
@@ -79,6 +83,8 @@ def predict_rows(
     for module, training in modes:
         module.training = training
     merged = {row: output for theirs in world.gather(mine) for row, output in theirs.items()}
+    if len(merged) < len(dataset):
+        raise stopping.Interrupted
     return [merged[row] for row in range(len(dataset))]
 
 

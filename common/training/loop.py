@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -69,8 +69,16 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         saver = stack.enter_context(
             closing(Saver(run.path / "checkpoints", settings.keep, tracker.make_durable))
         )
+        first_step = progress.step
         scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker, saver)
-        _finish(run.path, model, task, progress.step, scores, world)
+        try:
+            # An invocation that has taken no step must get this done, or the run might never end.
+            with stopping.interruptible(progress.step > first_step):
+                _finish(run.path, model, task, progress.step, scores, world)
+        except stopping.Interrupted:
+            raise Stopped(
+                f"stopped while scoring the final model. The same command finishes {run.path}."
+            ) from None
     return run.path
 
 
@@ -95,15 +103,19 @@ def _take_steps(
         if wait:
             world.on_main(saver.wait)
 
+    scores: dict[str, Scores] = {}
+    if progress.validation_is_due:
+        scores = _validate(folder, stepper.model, task, progress, world)
+        tracker.add_scores(progress.step, *(scored.summary() for scored in scores.values()))
+        save(wait=True)
     if progress.step == progress.total or out_of_patience():
-        return {}
+        return scores
     if settings.stop_at and settings.stop_at <= progress.step:
         save(wait=True)
         raise Stopped(f"the run is at step {progress.step} already. Leave out --stop-at to go on.")
 
     steps = islice(plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step)
     loader = hardware.loader_for(task.dataset, task.collate, settings.seed, settings, world.device)
-    scores: dict[str, Scores] = {}
     saved_at = step_began = time.monotonic()
     with closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as shares:
         for share in shares:
@@ -123,15 +135,19 @@ def _take_steps(
             at_interval = (
                 step % settings.eval_every == 0 if settings.eval_every else progress.steps_in_epoch == 0
             )
-            scores, summary = {}, None
-            if task.validation and (at_interval or step == progress.total):
-                scores[task.validation.name] = _validate(folder, stepper.model, task, progress, world)
-                summary = scores[task.validation.name].summary()
+            validates = progress.validation_is_due = bool(task.validation) and (
+                at_interval or step == progress.total
+            )
+            scores = {}
+            if validates and not stop_requested:
+                with suppress(stopping.Interrupted), stopping.interruptible():
+                    scores = _validate(folder, stepper.model, task, progress, world)
 
-            done = step == progress.total or out_of_patience()
-            if step == 1 or step % settings.log_every == 0 or done or summary or result.skipped:
+            done = not progress.validation_is_due and (step == progress.total or out_of_patience())
+            if step == 1 or step % settings.log_every == 0 or done or validates or result.skipped:
+                summary = next((scored.summary() for scored in scores.values()), None)
                 tracker.record(step, share.step.epoch, lr, result, summary)
-            stop = stop_requested or step == settings.stop_at
+            stop = stop_requested or progress.validation_is_due or step == settings.stop_at
             if done or stop or save_is_due or (settings.save_every and step % settings.save_every == 0):
                 save(wait=done or stop)
                 saved_at = time.monotonic()
@@ -159,16 +175,19 @@ def _consumed_rows(share: Share, world: World) -> list[int]:
     return [row for _, row in sorted(pairs)]
 
 
-def _validate(folder: Path, model: nn.Module, task: Task, progress: Progress, world: World) -> Scores:
+def _validate(
+    folder: Path, model: nn.Module, task: Task, progress: Progress, world: World
+) -> dict[str, Scores]:
     assert task.validation
     scores = task.evaluations[task.validation.name]()
     # Rank 0's figure decides, so that no rank stops early on its own.
     merit = world.on_main(partial(exports.merit, scores.metrics, task.validation))
     progress.validations_since_best += 1
+    progress.validation_is_due = False
     if progress.best_score is None or merit > progress.best_score:
         progress.best_score, progress.validations_since_best = merit, 0
         world.on_main(lambda: exports.export_if_best(folder, model, task, progress.step, scores.summary()))
-    return scores
+    return {task.validation.name: scores}
 
 
 def _finish(

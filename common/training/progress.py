@@ -29,6 +29,8 @@ class Progress:
     steps_in_epoch: int = 0
     best_score: float | None = None
     validations_since_best: int = 0
+    validation_is_due: bool = False
+    """A stop came before this step's validation had ended."""
 
     def advance(self, plan: Plan) -> None:
         self.step, self.steps_in_epoch = self.step + 1, self.steps_in_epoch + 1

@@ -54,7 +54,7 @@ class RunFolder:
             if step > views[0][2]:
                 raise InputError(
                     f"{self.path} has a checkpoint of step {step} on {host}, but not on {views[0][1]}, where"
-                    f" rank 0 would train those steps again. Make {host} node 0, or copy the folder."
+                    f" rank 0 would train those steps again. Copy it there, or share the folder."
                 )
 
     def is_finished(self) -> bool:

@@ -76,6 +76,15 @@ class Tracker:
         if scores:
             log.info("step %d  validation: %s", step, describe(scores))
 
+    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """To the last record, which is that of the step whose validation a stop put off."""
+        log.info("step %d  validation: %s", step, describe(scores))
+        if self._wandb:
+            self._wandb.log({"step": step, "eval": scores})
+        if self._writes and (records := list(_lines_up_to(self._folder / METRICS, step))):
+            records[-1] = json_line(json.loads(records[-1]) | {"eval": scores})
+            write_text(self._folder / METRICS, "".join(records))
+
     def trace(self, step: int, rows: list[int]) -> None:
         self._append(TRACE, {"step": step, "rows": rows})
 

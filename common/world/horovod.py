@@ -1,6 +1,7 @@
 """Horovod, whose own collectives carry everything."""
 
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from common.world.distributed import PATIENCE
 from common.world.flat import views_like
 
 _BUCKET_VALUES = 6_000_000
+_PIECE_BYTES = 2**28
 
 
 class HorovodWorld(World):
@@ -49,12 +51,20 @@ class HorovodWorld(World):
             return hvd.alltoall(slices, name="exchange")
 
     def gather(self, value: T) -> list[T]:
+        mine = _pickled(value)
         with self.pulse.meeting():
-            return hvd.allgather_object(value, name="gather")
+            sizes = hvd.allgather(torch.tensor([len(mine)]), name="gather-sizes")
+            pieces = hvd.allgather(mine, name="gather").split(sizes.tolist())
+        return [pickle.loads(piece.numpy().data) for piece in pieces]
 
     def from_main(self, value: T) -> T:
-        with self.pulse.meeting():
-            return hvd.broadcast_object(value, name="from_main")
+        data = _pickled(value if self.is_main else None)
+        self.broadcast(size := torch.tensor(len(data)))
+        if not self.is_main:
+            data = torch.empty(int(size), dtype=torch.uint8)
+        for piece in data.split(_PIECE_BYTES):
+            self.broadcast(piece)
+        return value if self.is_main else pickle.loads(data.numpy().data)
 
     def wrap(self, module: nn.Module) -> nn.Module:
         return _Averaged(module)
@@ -76,6 +86,11 @@ class HorovodWorld(World):
 
     def close(self) -> None:
         hvd.shutdown()
+
+
+def _pickled(value: object) -> Tensor:
+    """Horovod's own object collectives copy byte by byte, and fail at 2 GiB, which a checkpoint can pass."""
+    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
 def _ask_rendezvous(method: str, path: str, text: str | None = None) -> str | None:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _TOPIC = "pulse"
 _MOST_NAMED = 8
+_NOTES_TO_MISS = 3
 
 
 class _Note(NamedTuple):
@@ -32,7 +33,7 @@ class Watchdog:
     def __init__(self, seconds: float, on_hang: Callable[[str], object]) -> None:
         self.world: World | None = None
         self._seconds, self._on_hang, self._interval = seconds, on_hang, min(10, seconds / 8)
-        self._idle, self._stopped = 0.0, threading.Event()
+        self._beats, self._idle, self._stopped = -1, 0.0, threading.Event()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._watch, self._post)]
         for thread in self._threads:
             thread.start()
@@ -58,35 +59,39 @@ class Watchdog:
             # Ranks start minutes apart where imports come from a busy file system.
             if waited > max(self._seconds, 300):
                 self._on_hang(f"not all ranks joined in {waited:.0f} s. Can every node reach the master?")
-        beats, allowed = -1, self._seconds
-        while self.world and not self._stopped.wait(self._interval):
-            pulse = self.world.pulse
-            if pulse.beats != beats or not pulse.watchers:
-                beats, self._idle, allowed = pulse.beats, 0.0, self._seconds
-                continue
-            self._idle += self._interval
-            if self._idle >= allowed:
-                verdict = self._judge(self.world)
-                if verdict and pulse.beats == beats and not self._stopped.is_set():
-                    self._on_hang(
-                        f"nothing has moved for {self._seconds:g} s: {verdict}."
-                        " If that is only slow, raise --hang-timeout."
-                    )
-                allowed = self._idle + self._seconds / 2
+        while self.world and self._tick(self.world):
+            # A death is not worth the whole timeout, but NCCL, unlike Gloo, does not report one.
+            overdue = self._idle >= self._seconds
+            if self._idle >= _NOTES_TO_MISS * self._interval and (
+                verdict := self._judge(self.world, overdue)
+            ):
+                hint = "If that is only slow, raise --hang-timeout."
+                self._on_hang(f"nothing has moved for {self._idle:.0f} s: {verdict}. {hint}")
 
-    def _judge(self, world: World) -> str | None:
-        """Who holds the job up, or None while some rank still works."""
+    def _tick(self, world: World) -> bool:
+        """False once the watchdog is stopped."""
+        if self._stopped.wait(self._interval):
+            return False
+        moved = world.pulse.beats != self._beats or not world.pulse.watchers
+        self._beats, self._idle = world.pulse.beats, 0.0 if moved else self._idle + self._interval
+        return True
+
+    def _judge(self, world: World, overdue: bool) -> str | None:
+        """Who holds the job up, or None while that may yet pass."""
         if world.size == 1:
-            return "rank 0 is stuck"
-        before = self._read(world)
-        self._stopped.wait(3 * self._interval)
+            return "rank 0 is stuck" if overdue else None
+        before, silence = self._read(world), 0.0
+        while silence < (_NOTES_TO_MISS * self._interval if overdue else max(120, self._seconds / 15)):
+            if not self._tick(world) or not self._idle or (not overdue and self._idle >= self._seconds):
+                return None
+            silence += self._interval
         after = self._read(world)
         if before is None or after is None:
-            return "the ranks' notes, which node 0 keeps, can't be read"
+            return None if before or after else "node 0, which keeps the ranks' notes, does not answer"
         alive = {rank: note for rank, note in enumerate(after) if note and note != before[rank]}
         if silent := [rank for rank in range(world.size) if rank not in alive and rank != world.rank]:
             return f"no answer comes from {_named(silent, after)}"
-        if any(note.idle < self._seconds for note in alive.values()):
+        if not overdue or any(note.idle < self._seconds for note in alive.values()):
             return None
         fewest = min((note.meetings for note in alive.values()), default=0)
         behind = [rank for rank, note in alive.items() if note.meetings == fewest]

@@ -81,6 +81,11 @@ def test_asking_for_a_missing_horovod_says_how_to_install_it(dry_run, monkeypatc
     assert "launch/install_horovod.sh" in dry_run("--launcher horovod --no-dry-run", status=2)
 
 
+def test_a_config_file_cannot_make_every_resume_stop(dry_run, tmp_path):
+    (tmp_path / "run.toml").write_text("stop_at = 5")
+    assert "only a flag" in dry_run(f"--config {tmp_path}/run.toml", status=2)
+
+
 def test_a_host_file(tmp_path):
     (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbf# ours\r\na slots=4\r\n\r\nb.x:2  # small\r\n")
     assert read_hosts(str(tmp_path / "hosts")) == {"a": 4, "b.x": 2}
@@ -112,6 +117,9 @@ def test_flags_override_an_accelerate_config(dry_run, tmp_path):
     )
     flags = f"--accelerate-config {tmp_path}/config.yaml"
     assert re.search("processes=8 .*precision=fp16 .*rank=1 .*ip=127.0.0.9 .*port=1234", dry_run(flags))
+    assert dry_run(f"{flags} --node-rank 0").endswith("--node-rank 0 --device auto --nnodes 2\n")
+    (tmp_path / "run.toml").write_text(f"accelerate_config = '{tmp_path}/config.yaml'")
+    assert "processes=8" in dry_run(f"--config {tmp_path}/run.toml")
     assert re.search("processes=6 .*precision=no", dry_run(f"{flags} --nproc 3 --precision fp32"))
 
 

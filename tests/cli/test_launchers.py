@@ -127,6 +127,17 @@ def test_doctor_describes_the_machine_and_adds_up():
 
 
 @needs_horovod
+@pytest.mark.cluster
+def test_horovod_carries_a_checkpoint_of_over_two_gigabytes(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from common.world import join\nworld = join()\n"
+        "print(world.on_main(lambda: bytes(2**31) + b'end')[2**31 :])"
+    )
+    output = run(BIN / "horovodrun", "--gloo", "-np", 2, sys.executable, tmp_path / "script.py", "horovod")
+    assert output.count("b'end'") == 2
+
+
+@needs_horovod
 def test_the_data_library_finds_and_gathers_through_horovod(tmp_path):
     (tmp_path / "script.py").write_text(
         "import horovod.torch as hvd\nfrom common.data import make_loader\nhvd.init()\n"

@@ -17,8 +17,10 @@ from support import (
     ranks_of,
     run,
     wait_for_steps,
+    wait_until,
     wait_until_gone,
     weights_hash,
+    without_network,
 )
 
 LAUNCHERS = ("torchrun", "accelerate", "horovod")
@@ -55,6 +57,7 @@ SIGNALS = {
     "command": signal.SIGTERM,
     "group": signal.SIGINT,
     "rank": signal.SIGUSR1,
+    "launcher": signal.SIGTERM,
     "everyone": signal.SIGTERM,
 }
 
@@ -63,14 +66,19 @@ SIGNALS = {
     ("launcher", "to"),
     [
         ("python", "group"),
-        *matrix(SIGNALS, [("torchrun", "rank"), ("accelerate", "command"), ("horovod", "everyone")]),
+        *matrix(SIGNALS, [("torchrun", "rank"), ("accelerate", "launcher"), ("horovod", "everyone")]),
     ],
 )
 def test_a_signal_saves_at_one_step_and_exits_with_75(running, tmp_path, launcher, to):
     process, ranks, family = running(launcher, "--workers", 1)
     if to == "group":
         os.killpg(process.pid, SIGNALS[to])
-    for target in {"command": [process], "rank": ranks[1:], "everyone": [process, *family]}.get(to, []):
+    for target in {
+        "command": [process],
+        "launcher": family[:1],
+        "rank": ranks[1:],
+        "everyone": [process, *family],
+    }.get(to, []):
         target.send_signal(SIGNALS[to])
     assert_saved_at_its_last_step(tmp_path, finish(process, 75))
     wait_until_gone(family)
@@ -83,6 +91,15 @@ def test_a_step_longer_than_horovods_patience_is_still_saved(running, tmp_path):
     for target in (process, *family):
         target.terminate()
     assert_saved_at_its_last_step(tmp_path, finish(process, 75))
+
+
+@pytest.mark.cluster
+def test_a_stop_ends_the_wait_for_other_nodes(started, tmp_path):
+    nodes = ["--nnodes", 2, "--node-rank", 0, "--master-addr", "127.0.0.1"]
+    process = started(*without_network(*TOY, "--out", tmp_path, *nodes))
+    wait_until(psutil.Process(process.pid).children)
+    process.terminate()
+    assert "stopped while the launcher waited" in finish(process, 1)
 
 
 DEATHS = {"rank": "rank 1 died", "worker": "worker", "launcher": "ended with status -9", "command": ""}

@@ -90,6 +90,12 @@ def test_a_stop_on_one_node_and_a_resume_at_another_size(on_node, exact_run, tmp
     assert not (tmp_path / "node1/run").exists()
 
 
+def test_a_master_whose_own_name_means_loopback_is_reached(on_node):
+    # 0x7f000001 is a spelling of 127.0.0.1 that, like a name, shows only once it is resolved.
+    jobs = [on_node(0, "--master-addr", "0x7f000001"), on_node(1)]
+    assert "ranks: 2" in "".join(map(finish, jobs))
+
+
 def test_swapped_nodes_do_not_start_over_in_silence(on_node):
     for job in [on_node(number, "--stop-at", 3) for number in (0, 1)]:
         finish(job, 75)

@@ -1,16 +1,20 @@
 import threading
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
 
-from common.errors import InputError, RunFailed
+import toy.train
+from common import stopping
+from common.errors import InputError, RunFailed, Stopped
 from common.training import checkpoints
+from common.training.hardware import configure
 from common.training.saver import Saver
-from support import lines, on_ranks
+from support import lines, on_ranks, results, weights_hash
 from toy.config import laptop
 from toy.ranks import train_toy
-from toy.train import main
+from toy.train import classify, main
 
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(tmp_path):
@@ -42,3 +46,32 @@ def train_with_a_seed_of_ones_own(out, world):
 def test_ranks_with_other_settings_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"rank 1 on .* differs from rank 0:\n  --seed was 0, and is now 1"):
         on_ranks(2, train_with_a_seed_of_ones_own, tmp_path)
+
+
+def train_until_a_stop_in_validation(config, nth_batch, world):
+    batches = count(1)
+
+    def classify_and_ask(model, batch):
+        if next(batches) == nth_batch and world.rank == 1:
+            stopping.request()
+        return classify(model, batch)
+
+    toy.train.classify = classify_and_ask
+    configure(None, exact=True)
+    with pytest.raises(Stopped) as stop:
+        main(config, world)
+    return str(stop.value)
+
+
+@pytest.mark.parametrize(("nth_batch", "step"), [(1, 5), (5, 15)])
+def test_a_validation_gives_way_to_a_stop_and_is_made_up_for(tmp_path, nth_batch, step):
+    # Each of two ranks has two batches of a validation.
+    settings = {"exact": True, "micro_batches": 2, "eval_batch": 14}
+    whole = train_toy(tmp_path / "whole", **settings)
+    config = replace(laptop(), out=tmp_path / "stopped", **settings)
+    assert f"after step {step} " in on_ranks(2, train_until_a_stop_in_validation, config, nth_batch)[0]
+    assert "eval" not in lines(config.out / "metrics.jsonl")[-1]
+    train_toy(config.out, **settings)
+    scores = [[entry.get("eval") for entry in lines(run / "metrics.jsonl")] for run in (whole, config.out)]
+    assert scores[0] == scores[1] and results(whole) == results(config.out)
+    assert weights_hash(whole, "best") == weights_hash(config.out, "best")
