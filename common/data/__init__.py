@@ -11,8 +11,9 @@ from .once import build_once, one_at_a_time
 from .order import Purpose, key
 from .phases import Phase
 from .plan import Plan
+from .proxy import DistributedProxySampler
 from .retrofit import distribute
-from .samplers import DistributedProxySampler, DistributedSampler, DistributedWeightedRandomSampler
+from .samplers import DistributedSampler, DistributedWeightedRandomSampler
 from .seeding import seed_generators
 from .shard_index import index_shards, write_shards
 from .shards import TarShards

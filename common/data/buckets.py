@@ -48,7 +48,7 @@ class BucketBatchSampler(Resumable, Sampler[list[int]]):
         **planning: Any,
     ) -> None:
         place = find_place(rank, num_replicas, group=group)
-        self.num_replicas, self.rank = place.size, place.rank
+        self._place, self.num_replicas, self.rank = place, place.size, place.rank
         sizes: dict[str, Any] = {
             "global_batch": global_batch,
             "max_tokens": max_tokens,
@@ -70,6 +70,7 @@ class BucketBatchSampler(Resumable, Sampler[list[int]]):
         return max(0, len(self.plan.epoch(self.epoch)) - self._pass_start)
 
     def __iter__(self) -> Iterator[list[Any]]:
+        self._place.confirm()
         epoch, start = self._latest_pass = self.epoch, self._pass_start
         last = start + len(self)
         if start == last:

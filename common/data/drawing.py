@@ -126,7 +126,9 @@ class Drawing:
 
     def _unweighted(self, epoch: int, positions: Indices) -> Indices:
         if not self.shuffle:
-            return positions % self._available
+            # A short epoch goes on where the one before ended.
+            before = epoch * -(-self._size // self.repeats) % self._available
+            return (positions + before) % self._available
         if self._size <= self._available:
             return permute(positions, self._available, key(self.seed, Purpose.ORDER, epoch))
         laps, chosen = np.divmod(positions, self._available)

@@ -54,7 +54,9 @@ def _values(output: Mapping[Any, Any] | tuple[Any, ...]) -> Any:
 
 
 def _holds(value: Any, items: int) -> bool:
-    listed = isinstance(value, list) or (isinstance(value, Sized) and getattr(value, "ndim", 0) > 0)
+    # Default collation turns strings into a tuple. Any other tuple holds fields.
+    texts = isinstance(value, tuple) and all(isinstance(item, str) for item in value)
+    listed = texts or isinstance(value, list) or (isinstance(value, Sized) and getattr(value, "ndim", 0) > 0)
     return listed and len(value) == items
 
 

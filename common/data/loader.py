@@ -1,6 +1,7 @@
 """The plan as a loader for a training loop of one's own."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import tee
@@ -23,6 +24,7 @@ from .position import Resumable
 from .ranks import Place, find_place
 from .shares import Collate, Indexable, ShareLoader
 from .streams import Stream, StreamPlan
+from .wrappers import is_distributed
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Loader(Resumable):
         self._batches, self._cutter, self._place = batches, cutter, place
         self._device, self._fingerprint = device, fingerprint
         self._evaluated: list[Indices] = []
+        self._counts_whole_epochs = False
         self._counted: tuple[int, int, int] | None = None
 
     @property
@@ -76,18 +79,29 @@ class Loader(Resumable):
         """Loops written for a DataLoader call `loader.sampler.set_epoch`."""
         return self
 
+    @property
+    def dataset(self) -> Any:
+        return self.plan.stream if isinstance(self.plan, StreamPlan) else self._batches.dataset
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        # Lightning goes on counting from its own saved batch, and would stop early at a shortened length.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        self._counts_whole_epochs = caller.startswith(("lightning.", "pytorch_lightning."))
+
     def __len__(self) -> int:
-        cutter = self._cutter
+        """The batches of the coming pass."""
+        cutter, start = self._cutter, 0 if self._counts_whole_epochs else self._pass_start
         if not (cutter.device_batch or cutter.device_tokens or (cutter.micro_batches or 0) > self.world_size):
-            return max(0, len(self.plan.epoch(self.epoch)) - self._pass_start)
+            return max(0, len(self.plan.epoch(self.epoch)) - start)
         if isinstance(self.plan, StreamPlan):
             raise TypeError("the number of micro-batches in a stream is not known before its end")
-        if not self._counted or self._counted[:2] != (self.epoch, self._pass_start):
-            self._counted = self.epoch, self._pass_start, sum(1 for _ in self._turns())
+        if not self._counted or self._counted[:2] != (self.epoch, start):
+            self._counted = self.epoch, start, sum(1 for _ in self._turns(start))
         return self._counted[2]
 
-    def _turns(self) -> Iterator[_Turn]:
-        for step in self.plan.epoch(self.epoch).steps(self._pass_start):
+    def _turns(self, start: int) -> Iterator[_Turn]:
+        for step in self.plan.epoch(self.epoch).steps(start):
             # Without a limit on tokens, evaluation keeps the rows in order within a step too.
             sides = self.plan.sides_of(step) if self.train or self._cutter.device_tokens else None
             mine = cut_for_own_loop(step, sides, self._cutter)[self.rank :: self.world_size]
@@ -95,9 +109,10 @@ class Loader(Resumable):
                 yield _Turn(step, step[part], number == len(mine))
 
     def __iter__(self) -> Generator[Any]:
-        epoch, self._consumed, self._evaluated = self.plan.epoch(self.epoch), self._pass_start, []
+        self._place.confirm()
+        epoch, consumed, evaluated = self.plan.epoch(self.epoch), self._pass_start, list[Indices]()
         # Workers run ahead, so they get a copy of the stream.
-        for_workers, turns = tee(self._turns())
+        for_workers, turns = tee(self._turns(consumed))
         loaded = self._batches.batches(turn.mine or turn.step[:1] for turn in for_workers)
         finished = False
         try:
@@ -105,12 +120,16 @@ class Loader(Resumable):
                 parts = prefetched(loaded, self._device) if self._device else loaded
                 for part, turn in zip(parts, turns, strict=True):
                     self._describe(turn, part.noise_seed)
+                    # Counted here, so that a look at the first batch during a pass disturbs nothing.
+                    consumed += turn.ends_step
+                    evaluated += [] if self.train else [turn.mine.positions]
+                    self._consumed, self._evaluated = consumed, evaluated
                     yield part.batch
             finished = True
         except GeneratorExit:
             # Many loops stop at len() and never ask for more. A look at the first batch is no pass, though.
             with suppress(TypeError):
-                finished = self._consumed > self._pass_start + 1 and self._consumed == len(epoch)
+                finished = consumed == len(epoch) > 1
         if finished and self.epoch == epoch.number:
             self.dropped = epoch.dropped
             self._move_to(self.epoch + self.train)
@@ -121,9 +140,6 @@ class Loader(Resumable):
             mine = cast(Indices, self.plan.sides_of(turn.mine))
             self.token_weight = float(mine[:, -1].sum() * self.world_size / sides[:, -1].sum())
         self.ends_step, self.size, self.noise_seed = turn.ends_step, turn.step.size, noise_seed
-        self._consumed += turn.ends_step
-        if not self.train:
-            self._evaluated.append(turn.mine.positions)
 
     def gather(self, outputs: Any) -> Any:
         """Every rank's outputs of the last pass in dataset order, without fillers, on every rank's CPU.
@@ -200,6 +216,8 @@ def make_loader(
         raise ValueError(
             "a stream takes lengths only as a function, and no weights, subset, repeats, epoch_size or phases"
         )
+    elif place.size > 1 and is_distributed(dataset):
+        raise ValueError("this stream is split over ranks already; give the whole one, or split=False")
     else:
         rows, plan = (), StreamPlan(cast(Stream, dataset), lengths=lengths, buffer=shuffle_buffer, **steps)
 

@@ -29,10 +29,10 @@ def one_at_a_time(path: StrPath) -> Iterator[None]:
 def build_once(folder: StrPath, build: Callable[[Path], object]) -> Path:
     """Every rank calls this. The first has `build` fill an empty folder, which then appears as `folder`."""
     folder = Path(folder)
-    if folder.exists():
+    if any(folder.glob("*")):
         return folder
     with one_at_a_time(folder):
-        if not folder.exists():
+        if not any(folder.glob("*")):
             partial = folder.with_name(f".{folder.name}.partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()

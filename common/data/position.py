@@ -8,6 +8,7 @@ from .checks import check_whole
 from .drawing import Identity
 
 _FORMAT = 1
+_EVERYTHING = 2**62
 
 
 class Resumable(ABC):
@@ -19,6 +20,8 @@ class Resumable(ABC):
     epoch = 0
     _pass_start = 0
     _consumed = 0
+    _finished_before_load: int | None = None
+    """A state from an epoch's last batch may say the next epoch, while the loop goes back to its own."""
 
     @property
     @abstractmethod
@@ -27,11 +30,14 @@ class Resumable(ABC):
     def set_epoch(self, epoch: int) -> None:
         """Setting the current epoch keeps a loaded position, since loops do that right after a resume."""
         check_whole(0, epoch=epoch)
-        if epoch != self.epoch:
+        if epoch == self._finished_before_load:
+            self._move_to(int(epoch), _EVERYTHING)
+        elif epoch != self.epoch:
             self._move_to(int(epoch))
 
     def _move_to(self, epoch: int, consumed: int = 0) -> None:
         self.epoch, self._pass_start, self._consumed = epoch, consumed, consumed
+        self._finished_before_load = None
 
     def state_dict(self) -> dict[str, Any]:
         """The position after what has been handed out so far, in plain values."""
@@ -52,3 +58,4 @@ class Resumable(ABC):
             raise ValueError(f"the state is from other data or settings: {'; '.join(changes)}")
         check_whole(0, epoch=state["epoch"], consumed=state["consumed"])
         self._move_to(state["epoch"], state["consumed"])
+        self._finished_before_load = None if state["consumed"] else state["epoch"] - 1

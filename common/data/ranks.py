@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 # Slurm numbers its own steps, such as salloc's shell, down from 2**32.
 _SLURMS_OWN_STEPS = 2**32 - 16
+_ALONE = "no launcher"
 _WAYS_OUT = "Initialise the process group first, pass the rank and the world size, or unset what is stale."
 
 
@@ -30,6 +31,13 @@ class Place:
 
     def __str__(self) -> str:
         return f"rank {self.rank} of {self.size}, from {self.source}"
+
+    def confirm(self) -> None:
+        """Call this at each pass. Under mp.spawn, nothing shows the ranks before their group does."""
+        if self.source == _ALONE and (joined := _joined(None)) and joined.size > 1:
+            raise ValueError(
+                f"this loader was made for one process, which is now {joined}. Make it after joining."
+            )
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -58,11 +66,12 @@ def find_place(
     if rank is not None and world_size is not None:
         return Place(rank, world_size, group=group)
     if local_rank == -1:
-        if (joined := _joined(None)) and joined.size > 1:
+        by_torchrun = _read("RANK", "WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in os.environ else None
+        if (joined := _joined(None) or by_torchrun) and joined.size > 1:
             warnings.warn(f"local_rank=-1 gives all the data to {joined}", stacklevel=3)
         found = Place(0, 1, "local_rank=-1")
     else:
-        found = _joined(group) or from_variables(trusted=local_rank is not None) or Place(0, 1, "no launcher")
+        found = _joined(group) or from_variables(trusted=local_rank is not None) or Place(0, 1, _ALONE)
         if local_rank is not None and group is None and not 0 <= local_rank < found.size:
             raise ValueError(f"local_rank is {local_rank}, but this process is {found}. {_WAYS_OUT}")
     if rank not in (None, found.rank) or world_size not in (None, found.size):

@@ -2,14 +2,17 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from .loader import Loader, make_loader
+from .proxy import DistributedProxySampler
 from .ranks import Place, find_place
-from .samplers import DistributedProxySampler, DistributedSampler, is_distributed
+from .samplers import DistributedSampler
+from .wrappers import is_distributed, knows_its_rank
 
 _WORKER_SETTINGS = ("pin_memory", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers")
 
@@ -38,7 +41,13 @@ def distribute(
     ):
         return dataloader
     place = find_place(rank, world_size, group=group)
+    if knows_its_rank(dataloader.dataset):
+        warnings.warn(
+            "the dataset knows a rank; if it holds only that rank's rows, don't split it again", stacklevel=2
+        )
     if streamed:
+        if even_divisible is False:
+            raise ValueError("to evaluate a stream, use make_loader(stream, train=False) and its gather")
         return _from_stream(dataloader, place, seed)
 
     options: dict[str, Any] = {"num_replicas": place.size, "rank": place.rank, "seed": seed}
@@ -48,7 +57,7 @@ def distribute(
         original = dataloader.sampler if batches is None else batches.sampler
         sampler = changes["sampler"] = _split(original, options)
         if batches is not None:
-            changes["batch_sampler"] = BatchSampler(sampler, batches.batch_size, batches.drop_last)
+            changes["batch_sampler"] = _Batches(sampler, batches.batch_size, batches.drop_last)
         if isinstance(original, SequentialSampler) and even_divisible is None:
             _warn_of_repeats(sampler.total_size - len(original))
     else:
@@ -57,6 +66,16 @@ def distribute(
     # DataLoader forbids setting these, but building a new one would lose a subclass's own arguments.
     vars(distributed).update(changes)
     return distributed
+
+
+class _Batches(BatchSampler):
+    def __iter__(self) -> Iterator[list[int]]:
+        """Takes a dropped tail with the last batch, so that a loop that stops at len() ends the epoch too."""
+        total, batches = len(self), super().__iter__()
+        for number, batch in enumerate(batches, 1):
+            if number == total:
+                next(batches, None)
+            yield batch
 
 
 def _split(sampler: Any, options: dict[str, Any]) -> DistributedSampler:

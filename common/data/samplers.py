@@ -1,7 +1,6 @@
 """Samplers for code that builds its own DataLoader. Ranks take the positions of one sequence in turn."""
 
-import random
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sized
 from itertools import chain
 from operator import length_hint
 from typing import Any, cast
@@ -12,11 +11,9 @@ from numpy.typing import ArrayLike
 
 from .checks import check_whole
 from .drawing import Drawing, Identity
-from .order import Indices, Purpose, key
+from .order import Indices
 from .position import Resumable
 from .ranks import find_place
-from .seeding import generators_restored, seed_generators
-from .wrappers import parts_of, set_epoch
 
 _CHUNK = 65_536
 
@@ -41,6 +38,7 @@ class DistributedSampler(Resumable, torch.utils.data.DistributedSampler[int]):
         group: Any = None,
     ) -> None:
         place = find_place(rank, num_replicas, group=group)
+        self._place = place
         self.dataset, self.num_replicas, self.rank = cast(Any, dataset), place.size, place.rank
         self.shuffle, self.seed, self.drop_last, self.even_divisible = (
             shuffle,
@@ -81,6 +79,7 @@ class DistributedSampler(Resumable, torch.utils.data.DistributedSampler[int]):
         return chain.from_iterable(self._chunks())
 
     def _chunks(self) -> Iterator[Iterator[Any]]:
+        self._place.confirm()
         epoch, start = self._latest_pass = self.epoch, self._pass_start
         size, stride = self._epoch_size(), self.num_replicas
         mine = range(start + self.rank, start + self.total_size, stride)
@@ -155,83 +154,3 @@ class DistributedWeightedRandomSampler(DistributedSampler):
         return Drawing(
             rows, seed=self.seed, weights=self.weights, replacement=self.replacement, epoch_size=size
         )
-
-
-class DistributedProxySampler(DistributedSampler):
-    """Splits what any sampler, or batch sampler, yields.
-
-    Every rank runs it under the same seed, set in torch, NumPy and `random` and in the generators that
-    it holds as attributes. It must draw from no other source of chance.
-    """
-
-    def __init__(
-        self,
-        sampler: Iterable[Any],
-        num_replicas: int | None = None,
-        rank: int | None = None,
-        *,
-        seed: int = 0,
-        drop_last: bool = False,
-        even_divisible: bool = True,
-        group: Any = None,
-    ) -> None:
-        if is_distributed(sampler):
-            raise ValueError(f"this {type(sampler).__name__} is split over ranks already")
-        self.sampler, self.seed = sampler, seed
-        self._listed: tuple[int, Sequence[Any]] | None = None
-        first = self._epoch_of_sampler(0)
-        super().__init__(
-            range(len(first)),
-            num_replicas,
-            rank,
-            False,
-            seed,
-            drop_last,
-            even_divisible=even_divisible,
-            group=group,
-        )
-
-    @property
-    def identity(self) -> Identity:
-        return super().identity | {"sampler": type(self.sampler).__name__}
-
-    def _epoch_size(self) -> int:
-        return len(self._epoch_of_sampler(self.epoch))
-
-    def _rows_at(self, epoch: int, positions: Indices) -> list[Any]:
-        listed = self._epoch_of_sampler(epoch)
-        return [listed[position] for position in positions.tolist()]
-
-    def _epoch_of_sampler(self, epoch: int) -> Sequence[Any]:
-        if self._listed is None or self._listed[0] != epoch:
-            seed = key(self.seed, Purpose.FOREIGN_SAMPLER, epoch)
-            with generators_restored():
-                seed_generators(seed)
-                _seed_held_generators(self.sampler, seed)
-                set_epoch(self.sampler, epoch)
-                listed = list(self.sampler)
-            if not listed:
-                raise ValueError(f"the sampler is empty in epoch {epoch}, or can be read only once")
-            self._listed = epoch, listed
-        return self._listed[1]
-
-
-def _seed_held_generators(sampler: Any, seed: int) -> None:
-    for part in parts_of(sampler):
-        for held in getattr(part, "__dict__", {}).values():
-            if isinstance(held, torch.Generator):
-                held.manual_seed(seed)
-            elif isinstance(held, np.random.Generator):
-                held.bit_generator.state = type(held.bit_generator)(seed).state
-            elif isinstance(held, np.random.RandomState | random.Random):
-                held.seed(seed >> 32)
-
-
-def is_distributed(sampler: Any) -> bool:
-    """Whether it, or a sampler inside it, yields one rank's share: ours, torch's, Accelerate's or alike."""
-    pairs = (("num_replicas", "rank"), ("world_size", "rank"), ("num_processes", "process_index"))
-    return any(
-        all(isinstance(getattr(part, name, None), int) for name in pair)
-        for part in parts_of(sampler)
-        for pair in pairs
-    )

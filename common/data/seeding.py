@@ -8,15 +8,16 @@ import numpy as np
 import torch
 
 
-def seed_generators(seed: int, device: torch.device | None = None) -> None:
+def seed_generators(seed: int, device: torch.device | str | int | None = None) -> None:
     """Seeds torch, NumPy and `random` from a 64-bit key, and with a CUDA `device` its generator too."""
     # torch.manual_seed visits every kind of device, at a hundred times the cost.
     torch.default_generator.manual_seed(seed)
     # torch keeps the low 32 bits. NumPy has the same algorithm, and would repeat torch's numbers from them.
     np.random.seed(seed >> 32)
     random.seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if device is not None and (chosen := torch.device(device)).type == "cuda":
+        current = torch.cuda.current_device()  # This also makes the generators.
+        torch.cuda.default_generators[current if chosen.index is None else chosen.index].manual_seed(seed)
 
 
 @contextmanager

@@ -132,6 +132,21 @@ def read_index(folder: Path) -> tuple[list[Shard], Indices]:
     return shards, spans
 
 
+def is_indexed(folder: Path) -> bool:
+    return (folder / INDEX).exists() and (folder / SPANS).exists()
+
+
+def look_up(paths: Sequence[Path]) -> tuple[list[Shard], Indices]:
+    """As `scan`, but from their folder's index for the shards that are in one."""
+    known: dict[Path, tuple[list[Shard], Indices]] = {}
+    for folder in filter(is_indexed, {path.parent for path in paths}):
+        shards, spans = read_index(folder)
+        pieces = np.split(spans, np.cumsum([shard.rows for shard in shards])[:-1])
+        known |= {folder / shard.name: ([shard], piece) for shard, piece in zip(shards, pieces, strict=True)}
+    found = [known.get(path) or scan([path]) for path in paths]
+    return [shards[0] for shards, _ in found], np.concatenate([spans for _, spans in found])
+
+
 def write_shards(
     samples: Iterable[Mapping[str, Any]], folder: StrPath, *, max_rows: int = 10_000, max_bytes: int = 2**30
 ) -> Path:

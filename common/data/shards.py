@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from . import shard_fields
 from .once import StrPath
-from .shard_index import INDEX, SPANS, read_index, scan, split_name, tars_in
+from .shard_index import is_indexed, look_up, read_index, split_name, tars_in
 
 # Opening a file is slow on a cluster's file system, but a process may often hold only 1,024.
 _MOST_OPEN_FILES = 256
@@ -38,12 +38,12 @@ class TarShards(Dataset[Any]):
     ) -> None:
         self.transform, self.decode = transform, decode
         folder = Path(source) if isinstance(source, str | os.PathLike) else None
-        if folder and (folder / INDEX).exists() and (folder / SPANS).exists():
+        if folder and is_indexed(folder):
             shards, self._spans = read_index(folder)
             self.paths = [folder.absolute() / shard.name for shard in shards]
         else:
             self.paths = [path.absolute() for path in _find(source)]
-            shards, self._spans = scan(self.paths)
+            shards, self._spans = look_up(self.paths)
         if not len(self._spans):
             raise ValueError(f"{self.paths[0]} and the other tars hold no samples, such as 0001.jpg")
         self._ends = np.cumsum([shard.rows for shard in shards])

@@ -59,7 +59,7 @@ class ShareLoader:
         if not workers:
             # torch refuses these without workers, so a script would break on a smaller machine.
             options = {name: value for name, value in options.items() if name not in _FOR_WORKERS}
-        self._jobs = _Jobs()
+        self.dataset, self._jobs = dataset, _Jobs()
         self._loader = DataLoader(
             _Fetch(dataset, collate or default_collate, seed, transform, train),
             sampler=self._jobs,

@@ -6,20 +6,23 @@ all ranks find the end at the same step.
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
+from copy import copy
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from .checks import check_whole, checked_sides
+from .checks import check_whole, checked_lengths, checked_sides
 from .drawing import Draws, Identity
 from .order import Indices, Purpose, key
 from .plan import Plan
 from .ranks import find_place
 from .seeding import generators_restored, seed_generators
 from .wrappers import set_epoch
+
+_STEPS_IN_A_BLOCK = 10
 
 Stream = Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -33,7 +36,11 @@ def _read_blocks(stream: Stream, size: int, seed: int, epoch: int) -> Iterator[l
             if items is None:
                 set_epoch(stream, epoch)
                 items = iter(stream if isinstance(stream, Iterable) else stream())
-            block = list(islice(items, size))
+            # Some readers fill the same list or array again and again.
+            block = [
+                copy(item) if isinstance(item, list | dict | np.ndarray) else item
+                for item in islice(items, size)
+            ]
         if not block and not number:
             raise ValueError("the stream is empty, or can be read only once: give a function that opens it")
         if block:
@@ -70,7 +77,7 @@ class StreamPlan:
     ) -> None:
         check_whole(1, shuffle_buffer=buffer)
         self.stream, self.lengths, self.seed = stream, lengths, seed
-        self.global_batch, self.drop_last = global_batch, drop_last
+        self.global_batch, self.max_tokens, self.drop_last = global_batch, max_tokens, drop_last
         self.options: dict[str, Any] = {
             "global_batch": global_batch,
             "max_tokens": max_tokens,
@@ -82,12 +89,32 @@ class StreamPlan:
         Plan(rows, lengths=[1] * rows if lengths else None, seed=seed, **self.options)
         self.block_rows = buffer + -buffer % (global_batch or 1)
         self.identity: Identity = self.options | {"seed": seed, "shuffle_buffer": self.block_rows}
-        self._latest = StreamEpoch(self, 0)
+        self._latest, self._opened = StreamEpoch(self, 0), False
 
     def epoch(self, number: int) -> "StreamEpoch":
         if self._latest.number != number:
             self._latest = StreamEpoch(self, number)
         return self._latest
+
+    def blocks(self, epoch: int) -> Iterator[list[Any]]:
+        """Each but the last holds whole steps by rows, or many steps by tokens."""
+        if (
+            self._opened
+            and isinstance(self.stream, Iterator)
+            and not isinstance(self.stream, IterableDataset)
+        ):
+            raise ValueError("an iterator can be read only once: give a function that opens the stream")
+        self._opened = True
+        block, tokens = [], 0
+        for more in _read_blocks(self.stream, self.block_rows, self.seed, epoch):
+            block += more
+            if self.max_tokens and self.lengths:
+                tokens += int(checked_lengths(list(map(self.lengths, more)), len(more)).sum())
+            if tokens >= _STEPS_IN_A_BLOCK * (self.max_tokens or 0):
+                yield block
+                block, tokens = [], 0
+        if block:
+            yield block
 
     def sides_of(self, step: Draws) -> Indices | None:
         assert step.items is not None
@@ -111,9 +138,9 @@ class StreamEpoch:
         return islice(self._steps(), consumed, None)
 
     def _steps(self) -> Iterator[Draws]:
-        plan = self._plan
-        for index, block in enumerate(_read_blocks(plan.stream, plan.block_rows, plan.seed, self.number)):
-            start, items = index * plan.block_rows, np.fromiter(block, object, len(block))
+        plan, end = self._plan, 0
+        for index, block in enumerate(plan.blocks(self.number)):
+            start, end, items = end, end + len(block), np.fromiter(block, object, len(block))
             if plan.drop_last and plan.global_batch:
                 self.dropped = len(block) % plan.global_batch
                 items = items[: len(block) - self.dropped]

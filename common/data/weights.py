@@ -15,9 +15,12 @@ def class_balanced_weights(labels: ArrayLike) -> NDArray[np.float64]:
     weight of its rarest class, and the rows with none form a class of their own.
     """
     values = np.asarray(labels)
-    if values.ndim == 1:
+    if values.size == len(values):
+        values = values.reshape(-1)
         _, classes, counts = np.unique(values, return_inverse=True, return_counts=True)
         return np.asarray(1 / counts[classes])
+    if values.ndim != 2 or not np.isin(values, (0, 1)).all():
+        raise ValueError("labels must be one class for each row, or a matrix of 0 and 1")
     member = np.column_stack([values > 0, ~values.any(axis=1)])
     return np.asarray((member / member.sum(axis=0).clip(min=1)).max(axis=1))
 

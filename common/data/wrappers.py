@@ -57,3 +57,19 @@ def _may_be_a_wrapper(thing: Any) -> bool:
 
 def _is_a_source(thing: Any) -> bool:
     return _may_be_a_wrapper(thing) and not isinstance(thing, Mapping | list | tuple)
+
+
+def is_distributed(source: Any) -> bool:
+    """Whether a sampler or stream, or one inside it, yields one rank's share."""
+    return any(hasattr(type(part), "__iter__") and knows_its_rank(part) for part in parts_of(source))
+
+
+def knows_its_rank(thing: Any) -> bool:
+    """By the attributes that ours, torch's, Accelerate's and Hugging Face's datasets have."""
+    pairs = (("num_replicas", "rank"), ("world_size", "rank"), ("num_processes", "process_index"))
+    holders = thing, getattr(thing, "_distributed", None)
+    return any(
+        all(isinstance(getattr(holder, name, None), int) for name in pair)
+        for holder in holders
+        for pair in pairs
+    )

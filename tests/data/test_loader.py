@@ -121,6 +121,25 @@ def test_the_epoch_reaches_the_dataset_in_persistent_workers():
     assert [flat(loader) for _ in range(3)] == [[0, 0], [1, 1], [2, 2]]
 
 
+def test_a_look_during_a_pass_disturbs_no_count():
+    loader = make_loader(range(20), 2)
+    for step, _ in enumerate(loader, 1):
+        assert loader.state_dict()["consumed"] == step
+        next(iter(loader))
+    assert loader.epoch == 1
+
+
+def test_the_last_step_of_a_resumed_pass_ends_it():
+    loader = make_loader(range(20), 2)
+    loader.load_state_dict(loader.state_dict() | {"consumed": 9})
+    assert (len(list(islice(loader, len(loader)))), loader.epoch) == (1, 1)
+
+
+def test_gather_takes_collated_strings():
+    loader = make_loader([(row, f"name {row}") for row in range(5)], 2, train=False)
+    assert loader.gather([names for _, names in loader]) == [f"name {row}" for row in range(5)]
+
+
 def test_dropped_rows_are_counted():
     loader = make_loader(range(23), 5, drop_last=True)
     assert (len(list(loader)), loader.dropped) == (4, 3)

@@ -33,6 +33,13 @@ def test_one_rank_builds_and_the_others_wait(tmp_path):
     assert (tmp_path / "builders").read_text() == "xx"
 
 
+def test_an_empty_folder_is_not_taken_for_a_built_one(tmp_path):
+    (tmp_path / "made by mkdir").mkdir()
+    assert (
+        build_once(tmp_path / "made by mkdir", lambda folder: (folder / "data").touch()) / "data"
+    ).exists()
+
+
 def test_a_failed_build_leaves_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         build_once(tmp_path / "built", lambda folder: (folder / "half").touch() or 1 / 0)

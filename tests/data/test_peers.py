@@ -10,7 +10,7 @@ import pytest
 import torch
 from rows import flat, simulated, steps_of
 
-from common.data import DistributedSampler, DistributedWeightedRandomSampler
+from common.data import DistributedSampler, DistributedWeightedRandomSampler, distribute, make_loader
 from support import ROOT, TORCHRUN, run
 
 
@@ -24,6 +24,44 @@ def test_inside_lightning_ignite_and_plain_ddp(tmp_path):
         assert all((len(rows) == 22 and len(set(rows)) == 22) or name == "weighted" for rows in epochs)
     weighted = DistributedWeightedRandomSampler(range(22), range(22), num_replicas=2, rank=1)
     assert ranks[1]["plain"]["weighted"] == [list(weighted) for _ in range(3)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_a_loader_in_mid_epoch(tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+        def training_step(self, rows):
+            self.seen.append(rows.tolist())
+            return self.layer(rows[:, None].float()).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=13, save_top_k=-1
+        )
+        options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=4, callbacks=saving, **options)
+        trainer.fit(module := Module(), make_loader(range(100), 10), ckpt_path=checkpoint)
+        return module.seen
+
+    assert fit(None)[13:] == fit(tmp_path / "step=13.ckpt")
+
+
+def test_a_stream_that_hugging_face_has_split_is_not_split_again():
+    import datasets.distributed
+
+    stream = datasets.Dataset.from_dict({"row": range(8)}).to_iterable_dataset()
+    loader = torch.utils.data.DataLoader(datasets.distributed.split_dataset_by_node(stream, 0, 2))
+    assert distribute(loader, 0, 2) is loader
+    with pytest.raises(ValueError, match="split over ranks already"):
+        make_loader(loader.dataset, 2, rank=0, world_size=2)
 
 
 def test_agrees_with_monai():

@@ -100,6 +100,7 @@ def test_a_share_stays_the_same_rows_and_a_short_epoch_does_not():
 
     small, large, short = epochs(subset=0.2), epochs(subset=0.5), epochs(epoch_size=20)
     assert len(small[0]) == 20 and small[0] == small[1] < large[0]
+    assert epochs(epoch_size=20, shuffle=False) == [set(range(20)), set(range(20, 40))]
     assert len(short[0]) == 20 and short[0] != short[1]
 
 

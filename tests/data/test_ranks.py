@@ -95,3 +95,17 @@ def test_a_group_or_sub_group_outranks_the_variables():
         ([1, 4], [0, 2, 4], rows),
         ([2, 5], [1, 3, 4], rows),
     ]
+
+
+def made_before_joining(folder, world):
+    dist.destroy_process_group()
+    loader = make_loader(range(9), 2)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=world.rank, world_size=2)
+    with pytest.raises(ValueError) as error:
+        list(loader)
+    dist.barrier()
+    return str(error.value)
+
+
+def test_a_loader_made_before_its_group_is_refused(tmp_path):
+    assert "now rank 1 of 2" in on_ranks(2, made_before_joining, tmp_path)[1]

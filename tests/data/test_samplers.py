@@ -260,3 +260,47 @@ def test_distribute_takes_a_stream():
         distribute(DataLoader(Counting(11), 2, collate_fn=list, num_workers=2), rank, 2) for rank in range(2)
     ]
     assert steps_of(loaders) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
+
+
+def test_a_state_from_the_last_batch_does_not_replay_its_epoch():
+    for make in (
+        lambda: DistributedSampler(range(9)),
+        lambda: BucketBatchSampler(range(9), 2, lengths=range(9)),
+    ):
+        stopped, resumed = make(), make()
+        list(islice(stopped, len(stopped)))
+        resumed.load_state_dict(stopped.state_dict())
+        resumed.set_epoch(0)
+        assert (len(resumed), list(resumed), list(resumed)) == (0, [], list(stopped))
+
+
+class InPlace:
+    def __init__(self, rows):
+        self.rows = list(rows)
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return iter(self.rows)
+
+
+def test_a_proxy_resumes_a_sampler_with_a_memory_and_refuses_another_order():
+    stopped, resumed, other = (
+        DistributedProxySampler(InPlace(rows)) for rows in (range(30), range(30), range(1, 31))
+    )
+    seen = [list(stopped), list(stopped), list(islice(stopped, 11))][2]
+    resumed.load_state_dict(stopped.state_dict())
+    assert sorted(seen + list(resumed)) == list(range(30))
+    with pytest.raises(ValueError, match="in the order that the state counts in"):
+        other.load_state_dict(stopped.state_dict())
+
+
+def test_distribute_reshuffles_in_a_loop_that_stops_before_the_dropped_tail():
+    loader = distribute(DataLoader(range(101), 16, shuffle=True, drop_last=True, collate_fn=list), 0, 2)
+    assert list(islice(loader, len(loader))) != list(islice(loader, len(loader)))
+
+
+def test_distribute_splits_a_dataset_that_only_knows_its_rank():
+    dataset = KnowsEpoch(10)
+    dataset.rank, dataset.world_size = 0, 2
+    with pytest.warns(UserWarning, match="knows a rank"):
+        assert len(distribute(DataLoader(dataset), 0, 2)) == 5

@@ -68,6 +68,7 @@ def test_we_read_webdatasets_with_or_without_an_index(tmp_path):
     assert all(list(TarShards(source)) == expected for source in sources)
     before = TarShards(tmp_path).fingerprint
     index_shards(tmp_path)
+    assert list(TarShards(tmp_path / "train-{001..002}.tar")) == expected[7:21]
     assert list(TarShards(tmp_path)) == expected and TarShards(tmp_path).fingerprint == before
 
 
@@ -150,9 +151,11 @@ def test_damaged_bytes_give_our_error_or_all_rows(tmp_path_factory, changes):
     for place, value in changes:
         data[place] = value
     path.write_bytes(data)
-    for source in (path, path.parent):
+    for indexed in (True, False):
+        if not indexed:
+            path.with_name("index.json").unlink()
         try:
-            assert [len(row) for row in TarShards(source)] == [5] * 3
+            assert [len(row) for row in TarShards(path)] == [5] * 3
         except ValueError as error:
             assert str(path) in str(error)
 

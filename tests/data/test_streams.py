@@ -68,13 +68,28 @@ def test_len_is_given_only_where_it_is_known():
 
 def test_a_stream_that_cannot_be_read_again_is_named():
     loader = make_loader(iter(range(5)), 2)
-    assert len(list(loader)) == 3
+    next(iter(loader))
     with pytest.raises(ValueError, match="only once"):
         list(loader)
 
 
+def test_a_token_budget_is_filled_however_small_the_buffer():
+    loader = make_loader(Counting(500), max_tokens=100, lengths=lambda row: 2, shuffle_buffer=10)
+    assert list(map(len, loader)) == [50] * 10
+
+
+def test_a_reader_may_use_one_list_for_all_its_batches():
+    def reader():
+        batch = []
+        for row in range(4):
+            batch[:] = [row]
+            yield batch
+
+    assert [list(shard_batches(reader, rank, 2)()) for rank in range(2)] == [[[0], [2]], [[1], [3]]]
+
+
 def test_an_overlong_row_in_a_stream_is_named():
-    with pytest.raises(ValueError, match="from row 10 of the stream, row 9 has 19 tokens"):
+    with pytest.raises(ValueError, match="from row 0 of the stream, row 19 has 19 tokens"):
         list(make_loader(Counting(20), max_tokens=18, lengths=int, shuffle_buffer=10))
 
 

@@ -57,6 +57,7 @@ def test_without_replacement_no_row_comes_twice_on_any_rank():
 
 
 def test_class_balanced_weights():
+    assert class_balanced_weights([[0], [2], [1], [2]]).tolist() == [1, 0.5, 1, 0.5]
     assert class_balanced_weights(["a", "b", "a", "a"]).tolist() == [1 / 3, 1, 1 / 3, 1 / 3]
     assert class_balanced_weights([[1, 0], [1, 1], [0, 0], [0, 0]]).tolist() == [0.5, 1, 0.5, 0.5]
 
