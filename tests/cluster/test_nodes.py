@@ -148,7 +148,7 @@ def ssh(nodes, started, tmp_path):
 def test_horovod_reaches_a_host_by_ssh_and_gets_a_stop_there(nodes, ssh, started, exact_run, tmp_path):
     (folder := tmp_path / "my folder").mkdir()
     (folder / "data.txt").write_text("read from the working folder")
-    command = [*nodes[0], *RUN, "--out", "run", "--data", "data.txt", "--hosts"]
+    command = [*nodes[0], *RUN, "--out", "run", "--data", "data.txt", "--preset", "laptop", "--hosts"]
     # All ranks are on the other host, so the stop and the status have to cross the cable.
     job = started(*command, f"{ADDRESSES[1]}:2", "--pause", 0.2, cwd=folder, env=ssh)
     wait_for_steps(job, folder / "run")

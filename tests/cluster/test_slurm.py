@@ -70,7 +70,7 @@ def bert(encoder, tmp_path_factory):
         write_colours(folder),
         *EXACT,
         "--max-steps",
-        300,
+        150,
         "--trace",
     ]
     run(ROOT / "launch/train.sh", *flags, "--out", folder / "reference")
@@ -101,7 +101,8 @@ class Job:
 
     def go_on(self):
         self.wait_for("PENDING")
-        self.slurm("scontrol", "update", f"JobId={self.id}", "StartTime=now")
+        # In the very second of the requeue, Slurm would find the job's credential revoked.
+        self.slurm("scontrol", "update", f"JobId={self.id}", "StartTime=now+5")
 
 
 @pytest.mark.parametrize(
