@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from common.data import BucketBatchSampler, DistributedSampler, Plan, make_loader
 
-REPEATS = 5
+REPEATS = 9
 
 
 def seconds(work: Callable[..., object], *arguments: Any) -> float:
