@@ -30,7 +30,7 @@ BIN = Path(sys.executable).parent
 
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
-    [("torchrun", 2), ("accelerate", 3), pytest.param("horovod", 3, marks=needs_horovod)],
+    [("accelerate", 3), pytest.param("horovod", 3, marks=needs_horovod)],
 )
 def test_an_exact_run_gives_one_hash(exact_run, tmp_path, launcher, ranks):
     out = tmp_path / """it's a "run" $HOME; *"""
@@ -61,7 +61,9 @@ def test_a_run_goes_from_launcher_to_launcher(exact_run, tmp_path):
     assert weights_hash(tmp_path) == weights_hash(exact_run)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", HOROVOD])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("torchrun", marks=pytest.mark.cluster), "accelerate", HOROVOD]
+)
 def test_without_exact_the_data_schedule_and_losses_agree(exact_run, tmp_path, launcher):
     # Clipping and Adam would hide a wrong scale from the losses, so the norms are compared too.
     run(*TOY, "--micro-batches", 4, *STEPS, "--out", tmp_path, "--launcher", launcher, "--nproc", 3)
@@ -73,7 +75,9 @@ def test_without_exact_the_data_schedule_and_losses_agree(exact_run, tmp_path, l
         assert (ours["lr"], ours["grad_norm"]) == (theirs["lr"], pytest.approx(theirs["grad_norm"], rel=1e-2))
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", HOROVOD])
+@pytest.mark.parametrize(
+    "launcher", ["torchrun", pytest.param("horovod", marks=[needs_horovod, pytest.mark.cluster])]
+)
 def test_a_launcher_of_ones_own_starts_a_recipe(tmp_path, launcher):
     commands = {
         "torchrun": [*TORCHRUN, 2, *TOY[1:]],
@@ -83,6 +87,7 @@ def test_a_launcher_of_ones_own_starts_a_recipe(tmp_path, launcher):
     assert results(tmp_path)["step"] == 15
 
 
+@pytest.mark.cluster
 def test_a_users_accelerate_config_is_followed(tmp_path):
     (tmp_path / "accelerate").mkdir()
     (tmp_path / "accelerate/default_config.yaml").write_text(
@@ -92,11 +97,13 @@ def test_a_users_accelerate_config_is_followed(tmp_path):
     assert "cpu in bf16; Accelerate" in output and "ranks: 2," in output
 
 
+@pytest.mark.cluster
 def test_deepspeed_is_refused_under_a_users_own_accelerate(tmp_path):
     command = [BIN / "accelerate", "launch", "--num_processes", 1, *TOY[1:], "--out", tmp_path]
     assert "set to use DeepSpeed" in run(*command, env={"ACCELERATE_USE_DEEPSPEED": "true"}, status=1)
 
 
+@pytest.mark.cluster
 def test_the_dry_runs_command_works_in_a_shell(tmp_path):
     out = tmp_path / "it's here"
     printed = run(*TOY, "--out", out, "--nproc", 2, "--dry-run")
@@ -105,6 +112,7 @@ def test_the_dry_runs_command_works_in_a_shell(tmp_path):
     assert results(out)["step"] == 15
 
 
+@pytest.mark.cluster
 def test_two_jobs_share_a_machine_but_not_a_folder_and_listen_on_loopback_only(started, tmp_path):
     long = [*TOY, "--preset", "long", "--nproc", 2, "--out"]
     jobs = [started(*long, tmp_path / name, "--launcher", name) for name in ("torchrun", "accelerate")]

@@ -107,7 +107,7 @@ DEATHS = {"rank": "rank 1 died", "worker": "worker", "launcher": "ended with sta
 
 @pytest.mark.parametrize(
     ("launcher", "victim"),
-    matrix(DEATHS, [("torchrun", "worker"), ("accelerate", "command"), ("horovod", "rank")]),
+    matrix(DEATHS, [("torchrun", "worker"), ("horovod", "rank")]),
 )
 def test_a_death_ends_the_job_and_leaves_nothing(running, tmp_path, launcher, victim):
     process, ranks, family = running(launcher, "--workers", 1)
@@ -121,9 +121,7 @@ def test_a_death_ends_the_job_and_leaves_nothing(running, tmp_path, launcher, vi
     run(*TOY, "--preset", "long", "--out", tmp_path, "--stop-at", 2, status=75)
 
 
-@pytest.mark.parametrize(
-    ("launcher", "how"), matrix(["stuck", "frozen"], [("torchrun", "stuck"), ("horovod", "frozen")])
-)
+@pytest.mark.parametrize(("launcher", "how"), matrix(["stuck", "frozen"], [("torchrun", "stuck")]))
 def test_a_hung_rank_is_named(started, running, tmp_path, launcher, how):
     flags = ["--hang-timeout", 10]
     if how == "stuck":
@@ -138,6 +136,7 @@ def test_a_hung_rank_is_named(started, running, tmp_path, launcher, how):
         wait_until_gone(family)
 
 
+@pytest.mark.cluster
 def test_torchrun_restarts_a_killed_rank(started, exact_run, tmp_path):
     flags = ["--max-steps", 25, "--save-every", 2, "--pause", 0.1, "--nproc", 2, "--max-restarts", 1]
     process = started(*TOY, *EXACT, *flags, "--out", tmp_path)

@@ -18,7 +18,9 @@ def test_there_is_one_wandb_run_from_rank_0_and_a_resume_keeps_its_id(tmp_path):
     assert [path.name for path in out.glob("wandb/offline-run-*/*.wandb")] == [first.name] * 2
 
 
-@pytest.mark.parametrize("key", ["", "0" * 40], ids=["no account", "no server"])
+@pytest.mark.parametrize(
+    "key", ["", pytest.param("0" * 40, marks=pytest.mark.cluster)], ids=["no account", "no server"]
+)
 def test_wandb_failing_does_not_stop_training(tmp_path, key):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
