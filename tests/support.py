@@ -161,10 +161,10 @@ def ranks_of(process):
     def rank(member):
         with suppress(psutil.Error):
             if any(word.endswith(".train") for word in member.cmdline()[1:4]):
-                return next(
-                    (int(member.environ()[n]) for n in ("RANK", "HOROVOD_RANK") if n in member.environ()),
-                    None,
-                )
+                variables = member.environ()
+                # Accelerate gives a lone process no rank.
+                alone = 0 if "ACCELERATE_DYNAMO_MODE" in variables else None
+                return next((int(variables[n]) for n in ("RANK", "HOROVOD_RANK") if n in variables), alone)
         return None
 
     found = {}
