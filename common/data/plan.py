@@ -97,10 +97,6 @@ class Plan:
         for number in count(epoch + 1):
             yield from self.epoch(number).steps()
 
-    @property
-    def seed(self) -> int:
-        return self.drawing.seed
-
     def sides_of(self, step: Draws) -> Indices | None:
         return None if self.sides is None else self.sides[step.rows]
 
