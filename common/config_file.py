@@ -11,7 +11,7 @@ import tomli_w
 from common.errors import InputError, suggest
 from common.files.atomic import write_text
 from common.files.text import read_text
-from common.settings import Machine, Settings
+from common.settings import Settings
 
 # TOML has no null. The command line spells it this way too.
 _NONE = "None"
@@ -45,7 +45,7 @@ def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
     return values
 
 
-def checked(kind: type[Machine], name: str, value: Any, where: str) -> Any:
+def checked(kind: type, name: str, value: Any, where: str) -> Any:
     """The value as the setting's type, and within its bounds."""
     try:
         return msgspec.convert(

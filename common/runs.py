@@ -3,10 +3,14 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from common.errors import InputError
 from common.files.atomic import write_json
+
+T = TypeVar("T")
 
 FORMAT = 1
 RUN_RECORD, MODEL_RECORD = "run.json", "samestep.json"
@@ -29,6 +33,14 @@ def read_record(path: Path) -> dict[str, Any]:
     if newer:
         raise InputError(f"{path} has format {record['format']}, which needs a newer samestep")
     return record
+
+
+def read_typed_record(path: Path, kind: type[T]) -> T:
+    """A record as the dataclass that it was written from."""
+    try:
+        return msgspec.convert(read_record(path), kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def model_folder(run: Path) -> Path:

@@ -68,6 +68,22 @@ class PredictSettings(Machine):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PackSettings:
+    """Writes a data set as tar shards, which `--data` takes in its place."""
+
+    data: Path
+    """The data to pack."""
+    out: Path
+    """A new folder for the shards."""
+    cache_dir: Path | None = None
+    """For prepared data. Default: $SAMESTEP_CACHE, else ~/.cache/samestep."""
+
+    def check(self) -> None:
+        if self.out.is_file() or any(self.out.glob("[!.]*")):
+            raise InputError(f"{self.out} is not empty; shards go into a new folder")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings(Machine):
     """A training run. Recipes add their own settings in a subclass."""
 
@@ -75,6 +91,7 @@ class Settings(Machine):
         ("epochs", "max_steps"),
         ("global_batch", "max_tokens"),
         ("warmup", "warmup_steps"),
+        ("ema", "average_last"),
     )
     """Giving one of a pair replaces the preset's other one."""
 
@@ -113,10 +130,12 @@ class Settings(Machine):
     """Train through torch.compile."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """Neither decays norms or biases."""
+    """AdamW is fused, and SGD has plain momentum."""
     lr: Amount = 1e-3
     """The peak learning rate."""
     weight_decay: Amount = 0.01
+    decay_norms: bool = False
+    """Decay norms and biases too."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's."""
     eps: Amount = 1e-8
@@ -135,6 +154,13 @@ class Settings(Machine):
     """The shares of the run after which the step schedule drops."""
     milestone_factor: Amount = 0.1
     """What each drop multiplies the learning rate by."""
+
+    ema: Fraction | None = None
+    """Validate and save an exponential average of the weights, which keeps this share at each snapshot."""
+    average_last: Count | None = None
+    """Checkpoint averaging, instead of --ema: the final model is the mean of the last N snapshots."""
+    average_every: Count = 1
+    """Steps between the snapshots for --ema or --average-last."""
 
     eval_every: Count | None = None
     """Validate every N steps. Default: after each epoch."""
@@ -215,6 +241,8 @@ class Recipe:
     """The default preset with --data."""
     eval_settings: type[EvalSettings] = EvalSettings
     predict_settings: type[PredictSettings] = PredictSettings
+    pack_settings: type[PackSettings] | None = None
+    """With these, `samestep pack` calls `pack(settings)` in the recipe's pack.py."""
 
 
 def flag(name: str) -> str:

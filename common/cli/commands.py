@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from common.errors import Ending, InputError, suggest
+from common.errors import Ending, InputError, RunFailed, suggest
 from common.launched import FOLDER_VARIABLE
 
 _USAGE = """\
@@ -17,6 +17,7 @@ samestep: the same training run on any number of GPUs
 
   samestep train RECIPE [flags]                     train, or resume the same command's run
   samestep prepare RECIPE [flags]                   fetch, build the caches and print the plan
+  samestep pack RECIPE --data PATH --out DIR        write a data set as tar shards
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
   samestep predict RUN --input PATH --output PATH   apply a run's model to new input
   samestep doctor [--nproc N]                       describe this machine, and try an all-reduce
@@ -50,7 +51,7 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
-    commands = ("train", "prepare", "eval", "predict", "doctor")
+    commands = ("train", "prepare", "pack", "eval", "predict", "doctor")
     if arguments[:1] == ["doctor"]:
         return _doctor(arguments[1:])
     command, target, flags = *[*arguments, "", ""][:2], arguments[2:]
@@ -60,8 +61,10 @@ def _run(arguments: list[str]) -> int:
     if command not in commands:
         raise InputError(f"there is no command {command!r}. {suggest(command, commands)}")
     if not target or target.startswith("-"):
-        wanted = f"a recipe ({', '.join(_recipes())})" if command in commands[:2] else "a run folder"
+        wanted = f"a recipe ({', '.join(_recipes())})" if command in commands[:3] else "a run folder"
         raise InputError(f"samestep {command} takes {wanted} first")
+    if command == "pack":
+        return _pack(_package(target), flags)
     if command in commands[:2]:
         return _train(_package(target), flags if command == "train" else [*flags, "--plan-only"])
     return _apply(command, Path(target), flags)
@@ -76,19 +79,43 @@ def _train(package: str, flags: list[str]) -> int:
     return start(Job(package, "train", "main", (), settings, [f"{package}.train", *flags]))
 
 
+def _pack(package: str, flags: list[str]) -> int:
+    from common import logs
+    from common.cli.options import parse_plain_flags, recipe_of
+
+    name = package.rpartition(".")[2]
+    if not (kind := recipe_of(package).pack_settings):
+        raise InputError(f"the {name} recipe reads no shards, so it has nothing to pack")
+    settings = parse_plain_flags(kind, flags, f"samestep pack {name}")
+    logs.start(package, is_main=True)
+    try:
+        importlib.import_module(f"{package}.pack").pack(settings)
+    except OSError as error:
+        raise RunFailed(f"can't pack into {settings.out}: {error}") from None
+    return 0
+
+
 def _apply(command: str, run: Path, flags: list[str]) -> int:
     from common.cli.launch import Job, start
     from common.cli.options import parse_flags, recipe_of
-    from common.runs import MODEL_RECORD, model_folder, read_record
+    from common.runs import MODEL_RECORD, RUN_RECORD, model_folder, read_record
 
-    folder = model_folder(run)
+    # A recipe's name in place of a run stands for the pretrained model that --model names.
+    is_run = any((run / name).exists() for name in (RUN_RECORD, MODEL_RECORD))
+    folder = model_folder(run) if is_run or str(run) not in _recipes() else None
+    named = read_record(folder / MODEL_RECORD).get("recipe") if folder else run
     # Only an installed recipe: a folder must not be able to name any module for import.
-    package = _package(str(read_record(folder / MODEL_RECORD).get("recipe")).removeprefix("recipes."))
+    package = _package(str(named).removeprefix("recipes."))
     recipe = recipe_of(package)
     kind, function = (
         (recipe.eval_settings, "evaluate") if command == "eval" else (recipe.predict_settings, "predict")
     )
     settings = parse_flags(kind, flags, f"samestep {command} RUN")
+    if bool(folder) == bool(getattr(settings, "model", None)):
+        alternative = (
+            f", or `{package.rpartition('.')[2]} --model NAME`" if hasattr(settings, "model") else ""
+        )
+        raise InputError(f"samestep {command} takes a run folder{alternative}")
     return start(
         Job(package, "predict", function, (folder,), settings, ["common.cli", command, str(run), *flags])
     )

@@ -14,9 +14,10 @@ from common.cli import accelerate_config
 from common.config_file import checked, read_config
 from common.errors import InputError, suggest
 from common.runs import RUN_RECORD, read_record
-from common.settings import Machine, Recipe, Settings, flag
+from common.settings import Machine, PackSettings, Recipe, Settings, flag
 
 M = TypeVar("M", bound=Machine)
+S = TypeVar("S", bound=Machine | PackSettings)
 
 
 def recipe_of(package: str) -> Recipe:
@@ -54,6 +55,10 @@ def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None
         # Later flags win.
         given = _accelerates_defaults(kind, flags, {})
         flags = [*(f"{flag(name)}={value}" for name, value in given.items()), *flags]
+    return parse_plain_flags(kind, flags, command, default)
+
+
+def parse_plain_flags(kind: type[S], flags: list[str], command: str, default: S | None = None) -> S:
     settings = tyro.cli(
         kind,
         args=flags,

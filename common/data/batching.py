@@ -28,6 +28,8 @@ class Cutter:
     device_batch: int | None = None
     device_tokens: int | None = None
     min_rows: int = 1
+    interleaved: bool = False
+    """Deals out rows without lengths in turn, so that a row's repeats go to different parts."""
 
     def cut(self, step: Draws) -> list[Draws]:
         sides = (
@@ -38,6 +40,8 @@ class Cutter:
         )
         if count == 1:
             return [step]
+        if sides is None and self.interleaved:
+            return [step[first::count] for first in range(count)]
         if sides is None:
             return [step[part] for part in np.array_split(np.arange(len(step)), count)]
         order = length_order(sides)[::-1]

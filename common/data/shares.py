@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import tee
 from typing import Any, NamedTuple, Protocol
 
@@ -41,6 +41,8 @@ class Share:
     """How many micro-batches the step has on all ranks together."""
     micro_batches: dict[int, MicroBatch]
     """This rank's, by their index in the step."""
+    on_device: dict[int, Any] = field(default_factory=dict)
+    """Those of their batches that have been copied ahead."""
 
 
 class ShareLoader:

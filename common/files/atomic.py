@@ -16,6 +16,7 @@ def write_text(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", newline="")
         return
     path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = _beside(path, "partial")
     try:
         partial.write_text(text, encoding="utf-8", newline="")
@@ -55,6 +56,20 @@ def new_folder(path: Path) -> Iterator[Path]:
         _flush(path.parent)
     finally:
         recover_folder(path)
+
+
+@contextmanager
+def filled_whole(path: Path, last: str) -> Iterator[Path]:
+    """A folder to fill, whose entries then move into the empty `path`. The `last` one marks it as whole.
+
+    Unlike with `new_folder`, `path` may be a mount point or the working folder.
+    """
+    with new_folder(staged := path / ".new") as partial:
+        yield partial
+    for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == last):
+        entry.rename(path / entry.name)
+    staged.rmdir()
+    _flush(path)
 
 
 def recover_folder(path: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 
 def digest_file(path: Path) -> str:
@@ -20,3 +21,9 @@ def digest_files(paths: Iterable[Path]) -> str:
 def digest_value(value: Any) -> str:
     """Of anything that JSON can hold, dataclasses included."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def digest_arrays(arrays: Iterable[Any]) -> str:
+    """Of NumPy arrays, or of tensors on the CPU."""
+    contiguous = (np.ascontiguousarray(np.asarray(array)) for array in arrays)
+    return digest_value([[array.shape, hashlib.sha256(array.data).hexdigest()] for array in contiguous])

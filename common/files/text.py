@@ -2,9 +2,12 @@
 
 import codecs
 import gzip
+import io
 import logging
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from common.errors import InputError
@@ -21,16 +24,26 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
-    """The text of a plain or gzipped file in UTF-8, -16, -32 or Windows-1252, with \\n as its line end."""
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedIOBase]:
+    """A plain or gzipped file, told apart by content."""
     try:
-        raw = path.read_bytes()
-        if raw.startswith(b"\x1f\x8b"):
-            raw = gzip.decompress(raw)
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path}: the gzip data is damaged or cut short ({error})") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read()
+
+
+def read_text(path: Path) -> str:
+    """The text of a plain or gzipped file in UTF-8, -16, -32 or Windows-1252, with \\n as its line end."""
+    raw = read_bytes(path)
     if raw.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a zip archive or a workbook, not text. Unpack it, or save it as CSV.")
     # A mark may come twice, and Ctrl-Z is how DOS tools end a file.

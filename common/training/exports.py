@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from common.errors import InputError, RunFailed, suggest
 from common.files.atomic import new_folder
 from common.runs import MODEL_RECORD, read_record, write_record
+from common.training.checkpoints import copy_to_cpu
 from common.training.task import Task, Validation
 
 
@@ -18,6 +21,18 @@ def require_finite(weights: Mapping[str, Tensor], step: int) -> None:
     for name, tensor in weights.items():
         if tensor.is_floating_point() and not tensor.isfinite().all():
             raise RunFailed(f"{name} is not finite after step {step}, so nothing is saved. Try a lower --lr.")
+
+
+def save_weights(model: nn.Module, folder: Path) -> None:
+    """Writes model.safetensors, for a recipe whose model has no way of its own."""
+    save_file(copy_to_cpu(model.state_dict()), folder / "model.safetensors", {"format": "pt"})
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(folder / "model.safetensors")
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder / 'model.safetensors'} is missing or damaged: {error}") from None
 
 
 def export(

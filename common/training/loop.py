@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from common.data import Cutter, Plan, Share, ShareLoader
 from common.errors import InputError, Planned, Stopped
 from common.settings import Settings
 from common.training import exports, hardware, out_of_memory
+from common.training.copies import copied_ahead
 from common.training.evaluation import Scores, report_scores
 from common.training.optimizers import learning_rate, make_optimizer
 from common.training.planning import announce, make_plan, planned_ranks
@@ -56,9 +58,7 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
             stack.enter_context(logs.also_to(run.path / "train.log"))
         log.info("run folder %s; %s in %s; %s", run.path, world.device.type, settings.precision, world.engine)
         announce(plan, cutter)
-        first = cutter.cut(next(plan.steps()))[:1]
-        sample = ShareLoader(task.dataset, task.collate, settings.seed).batches(first)
-        check_shared_memory(lambda: next(sample).batch, settings.workers, world)
+        check_shared_memory(partial(_first_batch, task, plan, cutter), settings.workers, world)
 
         model.to(world.device)
         stepper = Stepper(model, make_optimizer(model, settings), task.objective, settings, world)
@@ -73,13 +73,18 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker, saver)
         try:
             # An invocation that has taken no step must get this done, or the run might never end.
-            with stopping.interruptible(progress.step > first_step):
-                _finish(run.path, model, task, progress.step, scores, world)
+            with stopping.interruptible(progress.step > first_step), stepper.average.applied():
+                _finish(run.path, model, task, progress.step, scores, tracker, world)
         except stopping.Interrupted:
             raise Stopped(
                 f"stopped while scoring the final model. The same command finishes {run.path}."
             ) from None
     return run.path
+
+
+def _first_batch(task: Task, plan: Plan, cutter: Cutter) -> Any:
+    first = cutter.cut(next(plan.steps()))[:1]
+    return next(ShareLoader(task.dataset, task.collate, seed=0).batches(first)).batch
 
 
 def _take_steps(
@@ -105,7 +110,7 @@ def _take_steps(
 
     scores: dict[str, Scores] = {}
     if progress.validation_is_due:
-        scores = _validate(folder, stepper.model, task, progress, world)
+        scores = _validate(folder, stepper, task, progress)
         tracker.add_scores(progress.step, *(scored.summary() for scored in scores.values()))
         save(wait=True)
     if progress.step == progress.total or out_of_patience():
@@ -118,7 +123,7 @@ def _take_steps(
     loader = hardware.loader_for(task.dataset, task.collate, settings.seed, settings, world.device)
     saved_at = step_began = time.monotonic()
     with closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as shares:
-        for share in shares:
+        for share in copied_ahead(shares, world.device):
             lr = learning_rate(settings, progress.step + 1, progress.total)
             # After a save that failed in the background, the next one raises its error on every rank.
             requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS or saver.failed]
@@ -128,6 +133,7 @@ def _take_steps(
             stop_requested, save_is_due = result.requests
             progress.advance(plan)
             step = progress.step
+            stepper.average.update(step, progress.total)
             tracker.step(step, len(share.step), time.monotonic() - step_began, result)
             if settings.trace:
                 tracker.trace(step, _consumed_rows(share, world))
@@ -141,12 +147,15 @@ def _take_steps(
             scores = {}
             if validates and not stop_requested:
                 with suppress(stopping.Interrupted), stopping.interruptible():
-                    scores = _validate(folder, stepper.model, task, progress, world)
+                    scores = _validate(folder, stepper, task, progress)
 
             done = not progress.validation_is_due and (step == progress.total or out_of_patience())
             if step == 1 or step % settings.log_every == 0 or done or validates or result.skipped:
                 summary = next((scored.summary() for scored in scores.values()), None)
                 tracker.record(step, share.step.epoch, lr, result, summary)
+            if scores and not done and tracker.report_is_due:
+                with stepper.average.applied():
+                    tracker.report(step, scores, task.show)
             stop = stop_requested or progress.validation_is_due or step == settings.stop_at
             if done or stop or save_is_due or (settings.save_every and step % settings.save_every == 0):
                 save(wait=done or stop)
@@ -175,26 +184,35 @@ def _consumed_rows(share: Share, world: World) -> list[int]:
     return [row for _, row in sorted(pairs)]
 
 
-def _validate(
-    folder: Path, model: nn.Module, task: Task, progress: Progress, world: World
-) -> dict[str, Scores]:
+def _validate(folder: Path, stepper: Stepper, task: Task, progress: Progress) -> dict[str, Scores]:
     assert task.validation
-    scores = task.evaluations[task.validation.name]()
-    # Rank 0's figure decides, so that no rank stops early on its own.
-    merit = world.on_main(partial(exports.merit, scores.metrics, task.validation))
-    progress.validations_since_best += 1
-    progress.validation_is_due = False
-    if progress.best_score is None or merit > progress.best_score:
-        progress.best_score, progress.validations_since_best = merit, 0
-        world.on_main(lambda: exports.export_if_best(folder, model, task, progress.step, scores.summary()))
+    model, world = stepper.model, stepper.world
+    with stepper.average.applied():
+        scores = task.evaluations[task.validation.name]()
+        # Rank 0's figure decides, so that no rank stops early on its own.
+        merit = world.on_main(partial(exports.merit, scores.metrics, task.validation))
+        progress.validations_since_best += 1
+        progress.validation_is_due = False
+        if progress.best_score is None or merit > progress.best_score:
+            progress.best_score, progress.validations_since_best = merit, 0
+            world.on_main(
+                lambda: exports.export_if_best(folder, model, task, progress.step, scores.summary())
+            )
     return {task.validation.name: scores}
 
 
 def _finish(
-    folder: Path, model: nn.Module, task: Task, step: int, known: dict[str, Scores], world: World
+    folder: Path,
+    model: nn.Module,
+    task: Task,
+    step: int,
+    known: dict[str, Scores],
+    tracker: Tracker,
+    world: World,
 ) -> None:
     world.on_main(lambda: exports.export(folder / "final", model, task, step))
     scores = {name: known.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
+    tracker.report(step, scores, task.show)
     results = {"step": step, "train_rows": len(task.dataset)}
     # results.json comes last: it marks the run as finished.
     world.on_main(lambda: report_scores(scores, folder, results | {"best": exports.best_so_far(folder)}))

@@ -18,7 +18,7 @@ def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimize
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             spare = parameter.ndim < 2 or parameter in in_norms or name.rpartition(".")[2] == "bias"
-            (spared if spare else decayed).append(parameter)
+            (spared if spare and not settings.decay_norms else decayed).append(parameter)
     groups = [
         {"params": decayed, "weight_decay": settings.weight_decay},
         {"params": spared, "weight_decay": 0.0},

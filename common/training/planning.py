@@ -27,6 +27,8 @@ def make_plan(task: Task, settings: Settings, world_size: int) -> tuple[Plan, Cu
             weights=task.weights,
             drop_last=settings.drop_last,
             min_rows=task.min_rows,
+            phases=task.phases,
+            repeats=task.repeats,
         )
     except ValueError as error:
         raise InputError(f"can't plan the steps: {error}") from None
@@ -40,7 +42,9 @@ def make_plan(task: Task, settings: Settings, world_size: int) -> tuple[Plan, Cu
                 f"training row {row} has {plan.lengths[row]} tokens, over --device-tokens {limit}"
             )
     limits = (settings.device_batch, settings.device_tokens)
-    return plan, Cutter(plan.sides, settings.micro_batches, world_size, *limits, task.min_rows)
+    return plan, Cutter(
+        plan.sides, settings.micro_batches, world_size, *limits, task.min_rows, task.repeats > 1
+    )
 
 
 def planned_ranks(settings: Settings) -> int:

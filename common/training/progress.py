@@ -100,7 +100,8 @@ def _fork(state: dict[str, Any], parent: Path, stepper: Stepper, plan: Plan) -> 
     ):
         log.info("the optimiser is another kind, so it starts afresh")
         state["optimizer"] = {}
-    stepper.load_state_dict(state | {"bad_steps": []})
+    # The last snapshots of a longer run are other ones, so only an exponential average goes on.
+    stepper.load_state_dict(state | {"bad_steps": []} | ({} if settings.ema else {"average": None}))
     progress = Progress(**state["progress"])
     if progress.steps_in_epoch and state["plan"] != plan.identity:
         log.info("the data or the steps' size changed, so the fork begins a new epoch")

@@ -7,7 +7,7 @@ import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -30,18 +30,29 @@ class RunFolder:
 
     def __init__(self, recipe: str, settings: Settings, inputs: Mapping[str, str]) -> None:
         self._settings = settings
-        self._record = {"recipe": recipe, "settings": _plain(settings.defining()), "inputs": dict(inputs)}
+        self._plain_settings = _plain(settings.defining())
+        self._record = {"recipe": recipe, "settings": self._plain_settings, "inputs": dict(inputs)}
         self.path = settings.out or self._default_path()
 
     def _default_path(self) -> Path:
         data, fork = self._settings.data, self._settings.fork
         recipe = str(self._record["recipe"]).rpartition(".")[2]
-        tag = digest_value([self._record, fork and read_record(fork / RUN_RECORD)])[:8]
+        # Settings at their defaults are left out, so that a release with a new one finds the old runs.
+        defaults = self._defaults()
+        chosen = {
+            name: value for name, value in self._plain_settings.items() if defaults.get(name, ...) != value
+        }
+        tag = digest_value([self._record | {"settings": chosen}, fork and read_record(fork / RUN_RECORD)])[:8]
         # The tag alone finds the run, since the data may have moved to a folder of another name.
         if found := sorted(Path("runs").glob(f"{recipe}-*-{tag}")):
             return found[0]
         name = re.sub(r"[^\w-]+", "_", data.absolute().name.partition(".")[0]) if data else "demo"
         return Path("runs") / f"{recipe}-{name}-{tag}"
+
+    def _defaults(self) -> dict[str, Any]:
+        return _plain(
+            {field.name: field.default for field in fields(self._settings) if field.default is not MISSING}
+        )
 
     def check_ranks_agree(self, world: World) -> None:
         """Each node reads its own flags, data and disk. Every rank calls this."""
@@ -78,13 +89,11 @@ class RunFolder:
         if stored["recipe"] != record["recipe"]:
             return [f"its recipe is {stored['recipe']}"]
         # A setting that is newer than the run counts as having had its default.
-        now = record["settings"]
-        defaults = {field.name: field.default for field in fields(self._settings) if field.name in now}
-        before = _plain({name: stored["settings"].get(name, default) for name, default in defaults.items()})
+        before, now = self._defaults() | stored["settings"], record["settings"]
         changes = [
-            f"{flag(name)} was {before[name]}, and is now {now[name]}"
+            f"{flag(name)} was {before.get(name)}, and is now {now[name]}"
             for name in now
-            if before[name] != now[name]
+            if before.get(name) != now[name]
         ]
         old, new = stored["inputs"], record["inputs"]
         return changes + [

@@ -12,6 +12,7 @@ from common.data import Share, seed_generators
 from common.data.machine import to_device
 from common.errors import RunFailed
 from common.settings import Settings
+from common.training.averaging import WeightAverage
 from common.training.hardware import autocast
 from common.training.loss_scale import LossScale
 from common.training.ordered_sum import OrderedSum
@@ -72,6 +73,7 @@ class Stepper:
             agreed = tensor.contiguous()
             world.broadcast(agreed)
             tensor.copy_(agreed)
+        self.average = WeightAverage(model, settings)
         self._sums = _Sums(model, objective)
         if settings.compile:
             self._sums.compile(dynamic=True)
@@ -132,7 +134,7 @@ class Stepper:
             self._stats.write(stats_before)
             seed_generators(noise_seed, world.device)
             with autocast(world.device, self.settings.precision):
-                terms = module(to_device(batch, world.device)) / totals
+                terms = module(to_device(share.on_device.get(index, batch), world.device)) / totals
             with world.pulse.meeting() if sends else world.pulse.watched():
                 (terms.sum() * factor).backward()
             reports[index] = torch.cat([terms.detach(), self._stats.read() * (len(draws) / len(share.step))])
@@ -185,6 +187,7 @@ class Stepper:
             "optimizer": {str(index): state for index, state in self.optimizer.state_dict()["state"].items()},
             "loss_scale": asdict(self._scale) if self._scale else None,
             "bad_steps": self._bad_steps,
+            "average": self.average.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -199,6 +202,7 @@ class Stepper:
         if self._scale and state["loss_scale"]:
             self._scale = LossScale(**state["loss_scale"])
         self._bad_steps = list(state["bad_steps"])
+        self.average.load_state_dict(state.get("average"))
 
 
 def _listed(rows: list[int], most: int = 64) -> str:

@@ -1,6 +1,6 @@
 """What a recipe hands to the loop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from common.data import Phase
 from common.data.shares import Collate, Indexable
 from common.training.evaluation import Scores
+from common.training.exhibits import Exhibit
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Task:
     collate: Collate | None = None
     lengths: ArrayLike | None = None
     weights: ArrayLike | None = None
+    phases: Sequence[Phase] = ()
+    repeats: int = 1
+    """How often in succession a row is drawn, for repeated augmentation."""
     min_rows: int = 1
     """The least that a micro-batch may hold: 2 with BatchNorm."""
     objective: Objective
@@ -48,3 +53,5 @@ class Task:
     validation: Validation | None = None
     export: Callable[[Path], None]
     """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""
+    show: Callable[[Scores | None], Iterable[Exhibit]] | None = None
+    """For the report and wandb, given the first evaluation's scores. Only rank 0 calls it."""

@@ -1,11 +1,11 @@
-"""A run's log, progress bar, metrics.jsonl and trace.jsonl."""
+"""A run's log, progress bar, metrics.jsonl, trace.jsonl and report.html."""
 
 import json
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from tqdm import tqdm
 from common import logs
 from common.files.atomic import json_line, write_text
 from common.settings import Settings
-from common.training.evaluation import describe
+from common.training.evaluation import Scores, describe
+from common.training.exhibits import Exhibit
+from common.training.report import write_report
 from common.training.step import StepResult
 from common.training.wandb_log import WandbLog
 from common.world import World
@@ -22,6 +24,7 @@ from common.world import World
 log = logging.getLogger(__name__)
 
 METRICS, TRACE = "metrics.jsonl", "trace.jsonl"
+_REPORT_SECONDS = 120
 
 
 class Tracker:
@@ -37,6 +40,7 @@ class Tracker:
                 write_text(folder / name, "".join(_lines_up_to(origin / name, done)))
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
         self._first_step, self._started = done, time.monotonic()
+        self._settings, self._reported_at = settings, self._started
         self._rows = self._steps = 0
         self._seconds = 0.0
         hidden = not (world.is_main and sys.stdout.isatty())
@@ -84,6 +88,31 @@ class Tracker:
         if self._writes and (records := list(_lines_up_to(self._folder / METRICS, step))):
             records[-1] = json_line(json.loads(records[-1]) | {"eval": scores})
             write_text(self._folder / METRICS, "".join(records))
+
+    @property
+    def report_is_due(self) -> bool:
+        return self._writes and time.monotonic() - self._reported_at > _REPORT_SECONDS
+
+    def report(
+        self,
+        step: int,
+        scores: Mapping[str, Scores],
+        show: Callable[[Scores | None], Iterable[Exhibit]] | None,
+    ) -> None:
+        if not self._writes:
+            return
+        try:
+            exhibits = list(show(next(iter(scores.values()), None))) if show else []
+            if self._wandb:
+                self._wandb.show(step, exhibits)
+            records = map(json.loads, _lines_up_to(self._folder / METRICS, step))
+            summaries = {name: scored.summary() for name, scored in scores.items()}
+            write_report(
+                self._folder / "report.html", records, summaries, exhibits, self._settings.defining()
+            )
+        except Exception as error:  # No picture is worth a run.
+            log.warning("report.html is not written: %r", error)
+        self._reported_at = time.monotonic()
 
     def trace(self, step: int, rows: list[int]) -> None:
         self._append(TRACE, {"step": step, "rows": rows})

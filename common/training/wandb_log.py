@@ -1,10 +1,11 @@
-"""Sends a run's settings and metrics to Weights & Biases. Whatever goes wrong there, training goes on."""
+"""Sends settings, metrics and exhibits to Weights & Biases. Whatever goes wrong there, training goes on."""
 
 import logging
 import os
+import re
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -14,6 +15,7 @@ import psutil
 
 from common.files.atomic import write_text
 from common.settings import Settings
+from common.training.exhibits import Exhibit, Listing, Picture
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,10 @@ class WandbLog:
         if self._thread.is_alive():
             self._entries.put(entry)
 
+    def show(self, step: int, exhibits: Sequence[Exhibit]) -> None:
+        if exhibits:
+            self.log({"step": step, "exhibits": exhibits})
+
     def close(self) -> None:
         self._entries.put(None)
         self._thread.join(_CLOSING_SECONDS)
@@ -47,10 +53,26 @@ class WandbLog:
         try:
             run = _open_run(folder, settings)
             while (entry := self._entries.get()) is not None:
-                run.log(dict(entry))
+                values = dict(entry)
+                for exhibit in values.pop("exhibits", ()):
+                    # wandb makes a file name of the key.
+                    name = re.sub(r"\W+", "_", exhibit.title.partition(":")[0])
+                    values[name] = _as_media(exhibit, Path(run.dir).parent)
+                run.log(values)
             run.finish()
         except Exception as error:
             log.warning("wandb failed, and the run goes on without it: %s", error)
+
+
+def _as_media(exhibit: Exhibit, scratch: Path) -> Any:
+    import wandb
+
+    if isinstance(exhibit, Listing):
+        return wandb.Table(list(exhibit.columns), [list(row) for row in exhibit.rows])
+    is_picture = isinstance(exhibit, Picture)
+    path = scratch / f"{secrets.token_hex(8)}.{'png' if is_picture else 'wav'}"
+    path.write_bytes(exhibit.png if isinstance(exhibit, Picture) else exhibit.wav)
+    return (wandb.Image if is_picture else wandb.Audio)(str(path), caption=exhibit.title)
 
 
 def _open_run(folder: Path, settings: Settings) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from common.errors import Ending
+from common.errors import Ending, InputError
 
 T = TypeVar("T")
 
@@ -85,6 +85,12 @@ class World:
         if isinstance(outcome, Ending):
             raise outcome
         return cast(T, outcome)
+
+    def with_synchronised_norms(self, model: nn.Module) -> nn.Module:
+        """The model, with BatchNorm's statistics taken over what all ranks compute at once."""
+        if self.size > 1:
+            raise InputError(f"BatchNorm can't be synchronised through {self.engine}; use torchrun")
+        return model
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """The module to call inside `gradient_pass`. The ranks' weights must agree already."""

@@ -57,6 +57,9 @@ class DistributedWorld(World):
             dist.broadcast_object_list(values, group=self._host_group)
         return values[0]
 
+    def with_synchronised_norms(self, model: nn.Module) -> nn.Module:
+        return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+
     def wrap(self, module: nn.Module) -> nn.Module:
         return DistributedDataParallel(module, **ddp_options())
 

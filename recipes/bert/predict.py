@@ -1,7 +1,5 @@
 """`samestep eval` and `samestep predict`: a saved model on other data."""
 
-import csv
-import io
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import InputError
-from common.files.atomic import write_json_lines, write_text
+from common.files.results import write_rows
 from common.files.text import read_text, split_lines
 from common.training import report_scores
 from common.world import World
@@ -58,7 +56,7 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     rows = describe_predictions(
         compute_logits(model, dataset, collate, config, world), dataset, schema.labels
     )
-    world.on_main(lambda: _write(config.output, rows))
+    world.on_main(lambda: write_rows(config.output, rows))
     log.info("wrote %d predictions to %s", len(rows), config.output)
 
 
@@ -81,18 +79,3 @@ def _read_lines(path: Path, schema: Schema) -> Examples:
     if not examples.texts:
         raise InputError(f"{path} has no lines")
     return examples
-
-
-def _write(path: Path, rows: list[dict[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
-    if delimiter is None:
-        write_json_lines(path, rows)
-        return
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows(
-        ["|".join(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows
-    )
-    write_text(path, text.getvalue())
