@@ -1,0 +1,1 @@
+"""The smallest recipe: a convolutional network on MNIST and its like."""

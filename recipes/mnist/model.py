@@ -1,0 +1,27 @@
+"""Two convolutions and two linear layers."""
+
+import torch
+from torch import Tensor, nn
+
+from common.errors import InputError
+
+
+class Network(nn.Module):
+    shape: Tensor
+
+    def __init__(self, height: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("shape", torch.tensor([height, width, classes]))  # Saved with the weights.
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(1, 32, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
+            *(nn.Conv2d(32, 64, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(64 * -(-height // 4) * -(-width // 4), 128), nn.ReLU()),
+            *(nn.Dropout(0.25), nn.Linear(128, classes)),
+        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images[:, None] / 128 - 0.5)
+
+    def check(self, images: Tensor) -> None:
+        if list(images.shape[1:]) != (size := self.shape[:2].tolist()):
+            raise InputError(f"the model takes images of {size} pixels, not {list(images.shape[1:])}")

@@ -1,0 +1,44 @@
+"""Scoring, for training and for `samestep eval` and `samestep predict`."""
+
+from pathlib import Path
+
+import torch
+from torch.utils.data import TensorDataset
+
+from common.files.atomic import write_json_lines
+from common.files.idx import read_idx
+from common.settings import EvalSettings, Machine, PredictSettings
+from common.training import Scores, predict_rows, report_scores
+from common.training.exports import read_weights
+from common.world import World
+from recipes.mnist.data import load
+from recipes.mnist.model import Network
+
+
+def classify(model: Network, rows: TensorDataset, machine: Machine, world: World) -> list[int]:
+    model.check(rows.tensors[0])
+    return predict_rows(model, lambda model, batch: model(batch[0]).argmax(1).tolist(), rows, machine, world)
+
+
+def score(model: Network, rows: TensorDataset, machine: Machine, world: World) -> Scores:
+    pairs = list(zip(classify(model, rows, machine, world), rows.tensors[1].tolist(), strict=True))
+    accuracy = sum(guess == label for guess, label in pairs) / len(pairs)
+    return Scores({"accuracy": accuracy}, [{"prediction": guess, "label": label} for guess, label in pairs])
+
+
+def saved_model(folder: Path) -> Network:
+    weights = read_weights(folder)
+    model = Network(*weights["shape"].tolist())
+    model.load_state_dict(weights)
+    return model
+
+
+def evaluate(folder: Path, config: EvalSettings, world: World) -> None:
+    scores = score(saved_model(folder).to(world.device), load(config.data, "t10k", config), config, world)
+    world.on_main(lambda: report_scores({"test": scores}, config.out))
+
+
+def predict(folder: Path, config: PredictSettings, world: World) -> None:
+    rows = TensorDataset(torch.from_numpy(read_idx(config.input, dimensions=3)))
+    guesses = classify(saved_model(folder).to(world.device), rows, config, world)
+    world.on_main(lambda: write_json_lines(config.output, ({"prediction": guess} for guess in guesses)))

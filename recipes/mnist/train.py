@@ -1,0 +1,49 @@
+"""Learns to read digits: `launch/train.sh mnist`. Every rank runs main(), and none asks which it is."""
+
+from torch import Tensor, nn
+
+from common.cli import train_as_script
+from common.data import Purpose, key, seed_generators
+from common.errors import InputError
+from common.files.digest import digest_arrays
+from common.runs import model_folder
+from common.settings import Settings
+from common.training import Objective, Task, train
+from common.training.exports import save_weights
+from common.world import World
+from recipes.mnist.data import load
+from recipes.mnist.model import Network
+from recipes.mnist.predict import saved_model, score
+
+
+def loss_sum(model: Network, batch: list[Tensor]) -> dict[str, Tensor]:
+    # A sum, not a mean: the loop divides it by the rows of the whole step, on all ranks together.
+    return {"loss": nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum")}
+
+
+def main(config: Settings, world: World) -> None:
+    rows, test = load(config.data, "train", config), load(config.data, "t10k", config)
+    images, labels = rows.tensors
+
+    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    fresh = Network(images.shape[1], images.shape[2], classes=int(labels.max()) + 1)
+    model = saved_model(model_folder(config.init_from)) if config.init_from else fresh
+    for some_images, some_labels in (rows.tensors, test.tensors):
+        model.check(some_images)
+        if some_labels.max() >= model.shape[2]:
+            raise InputError(f"there is a label {some_labels.max()}, but only {model.shape[2]} classes")
+
+    start = {"--init-from": digest_arrays(model.state_dict().values())} if config.init_from else {}
+    task = Task(
+        recipe=__package__,
+        inputs={"the data": digest_arrays([*rows.tensors, *test.tensors])} | start,
+        dataset=rows,
+        objective=Objective(loss_sum, counts={"loss": lambda batch: len(batch[1])}),
+        evaluations={"test": lambda: score(model, test, config, world)},
+        export=lambda folder: save_weights(model, folder),
+    )
+    train(model, task, config, world)
+
+
+if __name__ == "__main__":
+    train_as_script(__package__)
