@@ -1,0 +1,202 @@
+"""The ImageNet recipe's settings and presets."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from common.errors import InputError
+from common.setting_types import Amount, Count, Fraction, Free, Whole
+from common.settings import EvalSettings, PackSettings, PredictSettings, Recipe, Settings
+from recipes.imagenet.phases import parse_phases
+
+Side = Annotated[int, Meta(ge=8, le=4096)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    skip_bad_images: Free[Whole] = 0
+    """Leave out and name up to this many damaged images in each folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(ReadOptions):
+    holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
+    """Validate on this share of each class. Default: 0.1 if there is no val or test folder."""
+    split_seed: Whole = 0
+    """Chooses the held-out images, so that a sweep over --seed keeps them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewOptions:
+    eval_size: Side | None = None
+    """The side of a validation image. Default: the model's, or in training --image-size."""
+    eval_crop: Share | None = None
+    """The share of the shorter side that validation sees. Default: the pretrained weights', else 0.875."""
+    rectangular: bool | None = None
+    """Validate on the image's own aspect ratio, and not on its central square."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(SplitOptions, ViewOptions, Settings):
+    """Trains on a folder of classes, Kaggle's ImageNet, shards, cifar10, imagenette or synthetic."""
+
+    model: str = "resnet50"
+    """torchvision's NAME or timm/NAME. NAME.WEIGHTS starts from those weights."""
+    pretrained: bool = False
+    """Start from the model's default weights, with a new head."""
+    image_size: Side = 224
+    """The side of a training image."""
+    min_scale: Share = 0.08
+    """The least share of an image's area that a training crop covers."""
+    phases: tuple[str, ...] = ()
+    """Progressive resizing, each as from=0.4,size=160,batch=2x,min-scale=0.2. See the recipe's README."""
+    flip: bool = True
+    """Mirror half of the images. Turn it off for text, or where left and right matter."""
+    augment: Literal["none", "trivial"] = "none"
+    """trivial is TrivialAugment's wide form."""
+    erase: Fraction = 0.0
+    """The chance that a rectangle is erased."""
+    mixup: Amount = 0.0
+    """Mixup's alpha. With --cutmix too, each micro-batch gets one of the two."""
+    cutmix: Amount = 0.0
+    """CutMix's alpha."""
+    label_smoothing: Fraction = 0.0
+    repeats: Count = 1
+    """Repeated augmentation: an epoch draws 1/N of the images, each N times."""
+    sync_bn: bool = False
+    """On CUDA, take BatchNorm's statistics over all ranks. The run then depends on their number."""
+    gpu_decode: bool = False
+    """Decode and augment training JPEGs on the device."""
+
+    def check(self) -> None:
+        super().check()
+        if self.max_tokens or self.group_by_length:
+            raise InputError("images have no lengths, so give --global-batch, without --group-by-length")
+        if self.exact and (self.sync_bn or self.gpu_decode):
+            option = "--sync-bn" if self.sync_bn else "--gpu-decode"
+            raise InputError(f"--exact refuses {option}, which is not shown to give the same bits")
+        if self.sync_bn and not self.drop_last:
+            raise InputError("--sync-bn needs --drop-last, since a short step could leave a rank out")
+        parse_phases(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(ReadOptions, ViewOptions):
+    model: str | None = None
+    """With `imagenet` in place of a run: a pretrained model, such as timm/resnet18.a1_in1k."""
+    classes: Path | None = None
+    """That model's classes, one at the start of each line, as in LOC_synset_mapping.txt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(ModelOptions, EvalSettings):
+    """Scores a model on a folder of classes, or on a data set's val and test parts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(ModelOptions, PredictSettings):
+    """Labels an image, or all images below a folder. The output is .jsonl, .csv or .tsv."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackConfig(SplitOptions, PackSettings):
+    """Writes images as tar shards, which --data takes in their place."""
+
+    max_size: Side | None = None
+    """Shrink images whose longer side exceeds this. Default: keep every file's bytes."""
+    quality: Annotated[int, Meta(ge=1, le=100)] = 90
+    """The JPEG quality of the shrunken images."""
+
+
+def v1() -> Config:
+    """torchvision's IMAGENET1K_V1 recipe, on 8 GPUs of 32 images."""
+    return Config(
+        optimizer="sgd",
+        lr=0.1,
+        weight_decay=1e-4,
+        decay_norms=True,
+        clip=0,
+        schedule="step",
+        epochs=90,
+        global_batch=256,
+        micro_batches=8,
+        workers=8,
+    )
+
+
+def v2() -> Config:
+    """torchvision's IMAGENET1K_V2 recipe, on 8 GPUs of 128 images."""
+    return replace(
+        v1(),
+        lr=0.5,
+        weight_decay=2e-5,
+        decay_norms=False,
+        schedule="cosine",
+        warmup=5 / 600,
+        epochs=600,
+        global_batch=1024,
+        image_size=176,
+        eval_size=224,
+        eval_crop=224 / 232,
+        augment="trivial",
+        erase=0.1,
+        mixup=0.2,
+        cutmix=1.0,
+        label_smoothing=0.1,
+        repeats=4,
+        # The source scales its 0.99998 by the images between two snapshots, over the epochs.
+        ema=1 - 2e-5 * 1024 * 32 / 600,
+        average_every=32,
+    )
+
+
+def fast() -> Config:
+    """The sizes, batches and crops of "ImageNet in 18 minutes" on one machine, under one linear cycle."""
+    return replace(
+        v1(),
+        lr=1.0,
+        decay_norms=False,
+        schedule="linear",
+        warmup=5 / 35,
+        epochs=35,
+        global_batch=1024,
+        precision="bf16",
+        image_size=288,
+        phases=("from=0,size=128,batch=4x", "from=0.4,size=224,batch=1.75x", "from=0.915,min-scale=0.5"),
+        rectangular=True,
+    )
+
+
+def finetune() -> Config:
+    """A pretrained ResNet-50 with a new head."""
+    return Config(
+        pretrained=True, lr=3e-4, global_batch=64, epochs=10, warmup=0.1, schedule="cosine", min_scale=0.35
+    )
+
+
+def laptop() -> Config:
+    """A ResNet-18 from scratch on small images, for a CPU."""
+    return Config(
+        model="resnet18",
+        lr=2e-3,
+        weight_decay=0.05,
+        global_batch=64,
+        epochs=16,
+        warmup=0.15,
+        image_size=96,
+        min_scale=0.35,
+        phases=("from=0,size=64", "from=0.7"),
+        label_smoothing=0.1,
+    )
+
+
+RECIPE = Recipe(
+    {preset.__name__: preset for preset in (v1, v2, fast, finetune, laptop)},
+    "v1",
+    EvalConfig,
+    PredictConfig,
+    PackConfig,
+)

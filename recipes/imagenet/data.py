@@ -1,0 +1,158 @@
+"""Finds the training, validation and test images that `--data` stands for."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.data import Purpose, key
+from common.data.order import permute
+from common.errors import InputError, suggest
+from common.runs import read_typed_record
+from recipes.imagenet import kaggle, named
+from recipes.imagenet.config import ReadOptions, SplitOptions
+from recipes.imagenet.images import FolderImages, Images, ShardImages
+from recipes.imagenet.index import Index, entries
+
+log = logging.getLogger(__name__)
+
+PACK_RECORD = "images.json"
+_SPLITS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What PACK_RECORD holds."""
+
+    classes: list[str]
+    splits: list[str]
+    same_as: dict[str, str]
+    """For shards with the files' own bytes, the folder's digest: a run may go on from either."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    classes: list[str]
+    train: Images
+    scored: dict[str, Images]
+    """`val`, `test`, or both."""
+
+    @property
+    def digests(self) -> dict[str, str]:
+        sets = {"train": self.train, **self.scored}
+        return {f"the {name} set": images.digest for name, images in sets.items()}
+
+
+def load_corpus(data: Path | None, cache_dir: Path | None, options: SplitOptions) -> Corpus:
+    root = named.folder_for(data, cache_dir)
+    if (root / PACK_RECORD).exists():
+        if options.holdout:
+            raise InputError("shards are split when they are packed, so give --holdout to `samestep pack`")
+        classes = read_typed_record(root / PACK_RECORD, Packed).classes
+        sets = _shards(root, classes, list(_SPLITS))
+        return Corpus(classes, sets.pop("train"), sets)
+
+    folders = _split_folders(root)
+    if folders and "train" not in folders:
+        raise InputError(f"{root} has {' and '.join(folders)} images, but no train folder")
+    index = Index(folders.get("train", root), cache_dir, options.skip_bad_images)
+    classes = [group for group in index.groups if group]
+    train = _labelled(index, classes)
+    if len(classes) < 2:
+        raise InputError(f"{index.root} needs a folder for each class, but has only {classes[0]}")
+    scored = _scored_folders(folders, classes, cache_dir, options)
+    if options.holdout and "val" in scored:
+        raise InputError(f"--holdout makes a validation set, but {folders['val']} is one already")
+    if options.holdout or not scored:
+        held = _held_out(train, options.holdout or 0.1, options.split_seed)
+        train, scored = train.only(~held), ({"val": train.only(held)} if held.any() else {}) | scored
+    sizes = ", ".join(f"{len(images)} {name}" for name, images in {"train": train, **scored}.items())
+    log.info("%d classes; images: %s", len(classes), sizes)
+    return Corpus(classes, train, scored)
+
+
+def load_scored(
+    data: Path, cache_dir: Path | None, options: ReadOptions, classes: list[str]
+) -> dict[str, Images]:
+    """For a model of these classes: a data set's val and test parts, or else the folder itself."""
+    root = named.folder_for(data, cache_dir)
+    if (root / PACK_RECORD).exists():
+        scored = _shards(root, classes, ["val", "test"])
+    elif folders := _split_folders(root):
+        scored = _scored_folders(folders, classes, cache_dir, options)
+    else:
+        scored = {"eval": _labelled(Index(root, cache_dir, options.skip_bad_images), classes)}
+    if not scored:
+        raise InputError(f"{root} has no labelled val or test images. To score train, give that folder.")
+    return scored
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    root = kaggle.images_folder(root)
+    inside = [root / entry.name for entry in entries(root) if entry.is_dir()]
+    found = {}
+    for split, names in _SPLITS.items():
+        matches = [folder for folder in inside if folder.name.lower() in names]
+        if len(matches) > 1:
+            raise InputError(f"{root} has both {matches[0].name} and {matches[1].name}; keep one")
+        if matches:
+            found[split] = matches[0]
+    # Without folders of their own, `test` and `train` are classes, like `valid` beside `invalid`.
+    if any(entry.is_dir() for folder in found.values() for entry in entries(folder)):
+        return found
+    return found if any(map(kaggle.solution_for, found.values())) else {}
+
+
+def _scored_folders(
+    folders: dict[str, Path], classes: list[str], cache_dir: Path | None, options: ReadOptions
+) -> dict[str, Images]:
+    scored: dict[str, Images] = {}
+    for name, folder in folders.items():
+        if name == "test" and not any(entry.is_dir() for entry in entries(folder)):
+            log.info("%s has no class folders, so it is not scored", folder)
+        elif name != "train":
+            scored[name] = _labelled(Index(folder, cache_dir, options.skip_bad_images), classes)
+    return scored
+
+
+def _labelled(index: Index, classes: list[str]) -> FolderImages:
+    names, ids = index.groups, index.group_ids
+    if names == [""] and (solution := kaggle.solution_for(index.root)):
+        names, ids = kaggle.read_solution(solution, index)
+    elif "" in names:
+        loose = index.root / index.name(int(np.argmax(ids == names.index(""))))
+        raise InputError(
+            f"{loose} is in no class's folder. The layout is train/CLASS/IMAGE, val/CLASS/IMAGE."
+        )
+    return FolderImages(index, np.array(_numbers(names, classes, index.root))[ids], np.arange(len(index)))
+
+
+def _numbers(names: list[str], classes: list[str], where: Path) -> list[int]:
+    """By name, so that a class which a set lacks shifts no label."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unseen := [name for name in names if name not in numbers]:
+        hint = suggest(unseen[0], classes) if len(classes) < 1000 else "See --classes."
+        raise InputError(f"{where} has the class {unseen[0]!r}, which the model is not trained on. {hint}")
+    return [numbers[name] for name in names]
+
+
+def _shards(root: Path, classes: list[str], wanted: list[str]) -> dict[str, Images]:
+    packed = read_typed_record(root / PACK_RECORD, Packed)
+    labels = _numbers(packed.classes, classes, root)
+    present = [name for name in wanted if name in packed.splits or name == "train"]
+    return {name: ShardImages(root / name, labels, packed.same_as) for name in present}
+
+
+def _held_out(images: FolderImages, share: float, seed: int) -> np.typing.NDArray[np.bool_]:
+    """Of each class alike, and never a class's only image."""
+    shuffled = permute(np.arange(len(images)), len(images), key(seed, Purpose.SPLIT))
+    by_class = shuffled[np.argsort(images.labels[shuffled], kind="stable")]
+    held = np.zeros(len(images), bool)
+    for rows in np.split(by_class, np.cumsum(np.bincount(images.labels))[:-1]):
+        held[rows[: min(max(1, round(share * len(rows))), len(rows) - 1)]] = True
+    return held

@@ -1,0 +1,57 @@
+"""`--gpu-decode`: the loader only reads files, and nvJPEG decodes them where they are trained on."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchvision.io import ImageReadMode, decode_jpeg
+
+from common.data import seed_generators
+from common.data.seeding import generators_restored
+from recipes.imagenet.decoding import decode
+from recipes.imagenet.fast_jpeg import plain_jpeg
+from recipes.imagenet.phases import Crop
+from recipes.imagenet.views import TrainingView, random_box, stack
+
+
+@dataclass(frozen=True)
+class Undecoded:
+    """Holds no tensor, so that it stays on the host, where nvJPEG wants it."""
+
+    data: bytes
+    crop: Crop
+    seed: int
+    """From the row's own, so that the augmentation still doesn't depend on the micro-batch."""
+
+
+def keep_encoded(data: bytes, crop: Crop) -> Undecoded:
+    return Undecoded(data, crop, random.getrandbits(64))
+
+
+def collate(rows: list[tuple[Undecoded, int]]) -> tuple[list[Undecoded], Tensor]:
+    return [image for image, _ in rows], torch.tensor([label for _, label in rows])
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def decode_batch(rows: list[Undecoded], view: TrainingView, device: torch.device) -> Tensor:
+    decoded, views = _plain_jpegs(rows, device), []
+    with generators_restored():
+        for place, row in enumerate(rows):
+            if (image := decoded.get(place)) is None:
+                image = torch.from_numpy(decode(row.data)).to(device).permute(2, 0, 1)
+            seed_generators(row.seed)
+            top, left, height, width = random_box(image.shape[1], image.shape[2], row.crop.min_scale)
+            views.append(view.finish(image[:, top : top + height, left : left + width], row.crop.size))
+    return stack(views)
+
+
+def _plain_jpegs(rows: list[Undecoded], device: torch.device) -> dict[int, Tensor]:
+    plain = [place for place, row in enumerate(rows) if plain_jpeg(row.data)]
+    encoded = [torch.frombuffer(bytearray(rows[place].data), dtype=torch.uint8) for place in plain]
+    try:
+        return dict(zip(plain, decode_jpeg(encoded, ImageReadMode.RGB, device), strict=True)) if plain else {}
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # One file that nvJPEG refuses fails them all, so Pillow takes over.
+        return {}

@@ -1,0 +1,85 @@
+"""The classifier: a network that takes bytes and normalises them on its own device."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from common.errors import InputError
+from common.runs import model_folder
+from common.training.exports import read_weights, save_weights
+from recipes.imagenet import zoo
+from recipes.imagenet.card import Card
+from recipes.imagenet.config import Config
+
+
+class Classifier(nn.Module):
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, card: Card) -> None:
+        super().__init__()
+        self.card = card
+        self.network = zoo.new_network(card).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.register_buffer("mean", 255 * torch.tensor(card.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("scale", 1 / (255 * torch.tensor(card.std).view(3, 1, 1)), persistent=False)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean).mul_(self.scale)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network(self.normalised(pixels))
+
+    def save(self, folder: Path) -> None:
+        """Under the network's own names, so that torchvision or timm loads the weights."""
+        save_weights(self.network, folder)
+        self.card.save(folder)
+
+    def take(self, weights: Mapping[str, Tensor], classes: list[str], source: str | Path) -> None:
+        """Loads weights that were trained on `classes`. If those are other ones, the head stays new."""
+        own = self.network.state_dict()
+        wanted = list(own)
+        if classes != self.card.classes:
+            # The head is whatever depends on the number of classes, in any architecture.
+            wider = zoo.new_network(replace(self.card, classes=[*self.card.classes, ""])).state_dict()
+            wanted = [name for name in own if own[name].shape == wider[name].shape]
+        for name in wanted:
+            if name not in weights or weights[name].shape != own[name].shape:
+                raise InputError(f"{source} has no {name} that fits images of {self.card.size} pixels")
+        self.network.load_state_dict({name: weights[name] for name in wanted}, strict=False)
+
+    @torch.no_grad()
+    def check_sizes(self, training_sizes: Iterable[int] = ()) -> None:
+        """Some networks take one size only, which should not come out at the last phase."""
+        size = self.card.size
+        shapes = {(side, side) for side in (*training_sizes, size)} | {
+            (size, size + 32 * self.card.rectangular)
+        }
+        self.eval()
+        for height, width in sorted(shapes):
+            try:
+                self(torch.zeros(1, 3, height, width, dtype=torch.uint8))
+            except (RuntimeError, AssertionError, ValueError) as error:
+                raise InputError(
+                    f"{self.card.architecture} can't take images of {height} x {width} pixels: {error}\n"
+                    "See --image-size, --eval-size, --phases and --rectangular."
+                ) from None
+        self.train()
+
+
+def starting_model(config: Config, classes: list[str]) -> tuple[Classifier, dict[str, Tensor]]:
+    """Also returns the weights that it was given, if any."""
+    size, weights = config.eval_size or config.image_size, {}
+    if config.init_from:
+        folder = model_folder(config.init_from)
+        origin, weights = Card.load(folder), read_weights(folder)
+    elif config.pretrained or "." in config.model:
+        origin, weights = zoo.pretrained(config.model, size)
+    else:
+        origin = Card(architecture=zoo.architecture_of(config.model), classes=classes)
+    model = Classifier(replace(origin, classes=classes, size=size).viewed(config))
+    if weights:
+        model.take(weights, origin.classes, config.init_from or config.model)
+    return model, weights

@@ -1,0 +1,65 @@
+"""`samestep pack imagenet`: a few large files in place of a million small ones."""
+
+import io
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from PIL import Image
+
+from common.data import TarShards, write_shards
+from common.data.machine import allowed_cores
+from common.files.atomic import filled_whole
+from common.runs import write_record
+from recipes.imagenet.config import PackConfig
+from recipes.imagenet.data import PACK_RECORD, Packed, load_corpus
+from recipes.imagenet.decoding import decode
+from recipes.imagenet.fast_jpeg import plain_jpeg
+from recipes.imagenet.images import Images
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 256
+
+
+def pack(config: PackConfig) -> None:
+    corpus = load_corpus(config.data, config.cache_dir, config)
+    sets, same_as = {"train": corpus.train, **corpus.scored}, {}
+    with filled_whole(config.out, last=PACK_RECORD) as folder:
+        for name, images in sets.items():
+            log.info("packing %d %s images", len(images), name)
+            shards = write_shards(_samples(images, config), folder / name)
+            if not config.max_size:
+                same_as[TarShards(shards).fingerprint] = images.digest
+        write_record(folder / PACK_RECORD, asdict(Packed(corpus.classes, list(sets), same_as)))
+    log.info("train on them with --data %s", config.out)
+
+
+def _samples(images: Images, config: PackConfig) -> Iterator[dict[str, Any]]:
+    """In the folder's order, so that a step holds the same images from either."""
+    with ThreadPoolExecutor(allowed_cores()) as threads:
+        for first in range(0, len(images), _CHUNK):
+            yield from threads.map(
+                partial(_sample, images, config), range(len(images))[first : first + _CHUNK]
+            )
+
+
+def _sample(images: Images, config: PackConfig, row: int) -> dict[str, Any]:
+    data, label = images.read(row)
+    if config.max_size:
+        data = _capped(data, config.max_size, config.quality)
+    return {"jpg": data, "cls": label, "txt": images.name(row)}
+
+
+def _capped(data: bytes, most: int, quality: int) -> bytes:
+    if (jpeg := plain_jpeg(data)) and max(jpeg.height, jpeg.width) <= most:
+        return data
+    image = Image.fromarray(decode(data))
+    if max(image.size) <= most:
+        return data
+    image.thumbnail((most, most), Image.Resampling.BICUBIC, reducing_gap=None)
+    image.save(file := io.BytesIO(), "jpeg", quality=quality, optimize=True)
+    return file.getvalue()

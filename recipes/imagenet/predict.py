@@ -1,0 +1,64 @@
+"""`samestep eval` and `samestep predict`: a saved or pretrained model on other images."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import InputError
+from common.files.results import write_rows
+from common.files.text import read_text, split_lines
+from common.training import report_scores
+from common.training.exports import read_weights
+from common.world import World
+from recipes.imagenet import zoo
+from recipes.imagenet.card import Card
+from recipes.imagenet.config import EvalConfig, ModelOptions, PredictConfig
+from recipes.imagenet.data import load_scored
+from recipes.imagenet.images import FolderImages
+from recipes.imagenet.index import Index, plain_name
+from recipes.imagenet.model import Classifier
+from recipes.imagenet.scoring import classify, score
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
+    model = _load(folder, config).to(world.device)
+    sets = load_scored(config.data, config.cache_dir, config, model.card.classes)
+    scores = {name: score(model, images, config, world) for name, images in sets.items()}
+    world.on_main(lambda: report_scores(scores, config.out))
+
+
+def predict(folder: Path | None, config: PredictConfig, world: World) -> None:
+    root, alone = (config.input.parent, config.input.name) if config.input.is_file() else (config.input, None)
+    index = Index(root, config.cache_dir, config.skip_bad_images, alone)
+    unlabelled = FolderImages(index, np.zeros(len(index), np.int64), np.arange(len(index)))
+    rows = classify(_load(folder, config).to(world.device), unlabelled, config, world)
+    kept = [{name: value for name, value in row.items() if name not in ("label", "loss")} for row in rows]
+    world.on_main(lambda: write_rows(config.output, kept))
+    log.info("wrote %d predictions to %s", len(rows), config.output)
+
+
+def _load(folder: Path | None, options: ModelOptions) -> Classifier:
+    source = folder or str(options.model)
+    card, weights = (
+        (Card.load(folder), read_weights(folder))
+        if folder
+        else zoo.pretrained(str(source), options.eval_size)
+    )
+    if options.classes:
+        names = [
+            plain_name(line.split()[0]) for line in split_lines(read_text(options.classes)) if line.strip()
+        ]
+        if not len(names) == len(set(names)) == len(card.classes):
+            raise InputError(
+                f"{options.classes} names {len(set(names))} classes on {len(names)} lines, but {source} has"
+                f" {len(card.classes)}"
+            )
+        card = replace(card, classes=names)
+    model = Classifier(card.viewed(options))
+    model.take(weights, card.classes, source)
+    model.check_sizes()
+    return model

@@ -1,0 +1,92 @@
+"""Trains an image classifier: `launch/train.sh imagenet --data imagenet`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.cli import train_as_script
+from common.data import Phase, Purpose, key, seed_generators
+from common.errors import InputError, suggest
+from common.files.digest import digest_arrays
+from common.training import Objective, Task, Validation, train
+from common.world import World
+from recipes.imagenet import gpu_jpeg, pictures, synthetic, views
+from recipes.imagenet.config import Config
+from recipes.imagenet.data import load_corpus
+from recipes.imagenet.images import Viewed
+from recipes.imagenet.mixing import loss_sum
+from recipes.imagenet.model import Classifier, starting_model
+from recipes.imagenet.phases import parse_phases
+from recipes.imagenet.scoring import METRICS, score
+
+
+def main(config: Config, world: World) -> None:
+    """Every rank runs this from top to bottom, and none needs to know which rank it is."""
+    metric = config.metric or "accuracy"
+    if metric not in METRICS:
+        raise InputError(f"--metric: there is no {metric!r}. {suggest(metric, METRICS)}")
+    is_noise = config.data and str(config.data) == "synthetic" and not config.data.exists()
+    corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config)
+    classes, scored = (corpus.classes, corpus.scored) if corpus else (synthetic.CLASSES, {})
+
+    begins_at = "epoch" if config.epochs else "step"
+    phases = [
+        Phase(**{begins_at: start}, global_batch=batch, size=crop)  # type: ignore[arg-type]
+        for start, (batch, crop) in parse_phases(config).items()
+    ]
+
+    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    model, given_weights = starting_model(config, classes)
+    model.check_sizes(phase.size.size for phase in phases)
+    if config.sync_bn and not config.plan_only:
+        _check_sync_bn(config, phases, world)
+        model.network = world.with_synchronised_norms(model.network)
+    # Shapes change only with the phase, so searching for the fastest kernels pays.
+    torch.backends.cudnn.benchmark = not config.exact
+
+    view = views.TrainingView(config, model.card)
+    dataset = Viewed(corpus.train, view) if corpus else synthetic.Noise()
+    undecoded = Viewed(corpus.train, gpu_jpeg.keep_encoded) if corpus and config.gpu_decode else None
+
+    def sums(model: Classifier, batch: tuple[Any, Tensor]) -> dict[str, Tensor]:
+        images, labels = batch
+        pixels = gpu_jpeg.decode_batch(images, view, world.device) if undecoded else images
+        return {"loss": loss_sum(model, pixels, labels, config)}
+
+    start = {"the first weights": digest_arrays(given_weights.values())} if given_weights else {}
+    task = Task(
+        recipe=__package__,
+        inputs=(corpus.digests if corpus else {"the data": "synthetic"}) | start,
+        dataset=undecoded or dataset,
+        collate=gpu_jpeg.collate if undecoded else views.collate,
+        phases=phases,
+        repeats=config.repeats,
+        min_rows=2,
+        objective=Objective(sums, counts={"loss": lambda batch: len(batch[1])}),
+        evaluations={name: partial(score, model, images, config, world) for name, images in scored.items()},
+        validation=Validation("val", metric, metric == "loss") if "val" in scored else None,
+        export=model.save,
+        show=partial(pictures.show, dataset, classes, config),
+    )
+    train(model, task, config, world)
+
+
+def _check_sync_bn(config: Config, phases: list[Phase], world: World) -> None:
+    """The ranks meet in every BatchNorm, so each needs as many micro-batches as the others."""
+    least_rows = 2 * (config.micro_batches or world.size)
+    too_small = (
+        any((phase.global_batch or 0) < least_rows for phase in phases) or (config.device_batch or 4) < 4
+    )
+    if (config.micro_batches or 0) % world.size or too_small:
+        raise InputError(
+            f"--sync-bn needs the same number of micro-batches on all {world.size} ranks, with 2 images"
+            " or more in each. See --micro-batches, --global-batch and --device-batch."
+        )
+    if world.device.type != "cuda":
+        raise InputError("--sync-bn needs CUDA: torch has no synchronised BatchNorm for the CPU")
+
+
+if __name__ == "__main__":
+    train_as_script(__package__)

@@ -1,0 +1,105 @@
+"""What the model sees of an image: a random crop in training, and the centre in evaluation. All in uint8."""
+
+import math
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from recipes.imagenet.card import Card
+from recipes.imagenet.config import Config
+from recipes.imagenet.decoding import decode
+from recipes.imagenet.fast_jpeg import Box, plain_jpeg
+from recipes.imagenet.phases import Crop
+
+# Networks halve an image five times, and so few shapes keep the batches large.
+_SIDE_STEP, _MOST_ELONGATED = 32, 2
+
+
+class TrainingView:
+    def __init__(self, config: Config, card: Card) -> None:
+        self._flips, self._interpolation = config.flip, card.interpolation
+        self._transforms: list[Callable[[Tensor], Tensor]] = []
+        if config.augment == "trivial":
+            self._transforms.append(v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR))
+        if config.erase:
+            # The mean colour is what becomes zero on the device.
+            self._transforms.append(v2.RandomErasing(config.erase, value=[round(255 * c) for c in card.mean]))
+
+    def __call__(self, data: bytes, crop: Crop) -> Tensor:
+        if jpeg := plain_jpeg(data):
+            with suppress(ValueError):  # Pillow gets over some flaws, and names the others.
+                pixels = jpeg.crop(random_box(jpeg.height, jpeg.width, crop.min_scale), crop.size)
+                return self.finish(torch.from_numpy(pixels).permute(2, 0, 1), crop.size)
+        pixels = decode(data)
+        pixels = random_box(pixels.shape[0], pixels.shape[1], crop.min_scale).of(pixels)
+        return self.finish(torch.from_numpy(pixels).permute(2, 0, 1), crop.size)
+
+    def finish(self, cropped: Tensor, size: int) -> Tensor:
+        image = _resized(cropped, size, size, self._interpolation)
+        if self._flips and random.random() < 0.5:
+            image = image.flip(2)
+        for transform in self._transforms:
+            image = transform(image)
+        return image
+
+
+def random_box(height: int, width: int, min_scale: float) -> Box:
+    """Inception's crop: a random share of the area, with sides between 3:4 and 4:3."""
+    for _ in range(10):
+        side = math.sqrt(height * width * random.uniform(min_scale, 1))
+        stretch = (4 / 3) ** random.uniform(-0.5, 0.5)
+        tall, wide = round(side / stretch), round(side * stretch)
+        if 0 < tall <= height and 0 < wide <= width:
+            return Box(random.randint(0, height - tall), random.randint(0, width - wide), tall, wide)
+    tall, wide = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    return Box((height - tall) // 2, (width - wide) // 2, tall, wide)
+
+
+@dataclass(frozen=True)
+class CentreView:
+    """Resizes the whole image and then crops it, as published scores assume."""
+
+    card: Card
+
+    def __call__(self, data: bytes, _: object = None) -> Tensor:
+        image, size = torch.from_numpy(decode(data)).permute(2, 0, 1), self.card.size
+        short = min(image.shape[1:])
+        # Of a thin strip only the middle is seen, and enlarging all of it could fill the memory.
+        image = v2.functional.center_crop(image, [min(side, 10 * short) for side in image.shape[1:]])
+        resized_short = int(size / self.card.crop + 1e-6)
+        height, width = (side * resized_short // short for side in image.shape[1:])
+        seen = [size, size]
+        if self.card.rectangular:
+            extra = (min(size * side / short, size * _MOST_ELONGATED) - size for side in image.shape[1:])
+            seen = [size + int(more // _SIDE_STEP) * _SIDE_STEP for more in extra]
+        return v2.functional.center_crop(_resized(image, height, width, self.card.interpolation), seen)
+
+
+def _resized(image: Tensor, height: int, width: int, interpolation: str) -> Tensor:
+    if image.is_cuda:
+        return v2.functional.resize(image, [height, width], v2.InterpolationMode(interpolation))
+    # With the colours innermost, torch resizes bytes with vector instructions.
+    batch = image[None].contiguous(memory_format=torch.channels_last)
+    return torch.nn.functional.interpolate(batch, (height, width), mode=interpolation, antialias=True)[0]
+
+
+def stack(images: list[Tensor]) -> Tensor:
+    """A channels-last batch."""
+    return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+
+
+def collate(rows: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+    return stack([image for image, _ in rows]), torch.tensor([label for _, label in rows])
+
+
+def collate_by_shape(rows: list[tuple[Tensor, int]]) -> tuple[list[Tensor], Tensor, Tensor]:
+    """A batch for each aspect ratio; then where each row is in those, and its label."""
+    order = sorted(range(len(rows)), key=lambda place: rows[place][0].shape)
+    batches = [stack(list(alike)) for _, alike in groupby((rows[place][0] for place in order), Tensor.size)]
+    return batches, torch.tensor(order).argsort(), torch.tensor([label for _, label in rows])

@@ -1,0 +1,110 @@
+"""Networks and pretrained weights, from torchvision or timm."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision import models
+
+from common.errors import InputError, suggest
+from recipes.imagenet.card import Card
+
+_TIMM = "timm/"
+
+
+def architecture_of(model: str) -> str:
+    """`resnet50` of `resnet50.IMAGENET1K_V2`. It must exist."""
+    architecture = model.partition(".")[0]
+    known = models.list_models(models)
+    if model.startswith(_TIMM):
+        known = [_TIMM + name for name in _timm().list_models()]
+    if architecture not in known:
+        raise InputError(f"--model: there is no {architecture!r}. {suggest(architecture, known[:2000])}")
+    return architecture
+
+
+def new_network(card: Card) -> nn.Module:
+    name, classes = architecture_of(card.architecture), len(card.classes)
+    if name.startswith(_TIMM):
+        return _timm_network(name, card.size, num_classes=classes)
+    options: dict[str, Any] = {"image_size": card.size} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    try:
+        return models.get_model(name, num_classes=classes, **options)
+    except AssertionError as error:
+        raise InputError(f"{name} can't take images of {card.size} pixels: {error}") from None
+
+
+def pretrained(model: str, size: int | None = None) -> tuple[Card, dict[str, Tensor]]:
+    """The weights that the name's ending chooses, else the default ones, and how they see an image."""
+    architecture, tag = architecture_of(model), model.partition(".")[2]
+    if model.startswith(_TIMM):
+        with _fetching(model, f"`hf download {model}`, and copy $HF_HOME here"):
+            network = _timm_network(model, size, pretrained=True)
+        stated = network.pretrained_cfg
+        card = Card(
+            architecture=architecture,
+            classes=stated.get("label_names") or _synsets(network.num_classes),
+            size=stated["input_size"][-1],
+            crop=min(stated["crop_pct"], 1.0),
+            interpolation="bilinear" if stated["interpolation"] == "bilinear" else "bicubic",
+            mean=tuple(stated["mean"]),
+            std=tuple(stated["std"]),
+        )
+        return card, network.state_dict()
+
+    choices = models.get_model_weights(architecture).__members__
+    if not (weights := choices.get(tag.upper() or "DEFAULT")):
+        raise InputError(f"--model: {architecture} has no weights {tag!r}. {suggest(tag.upper(), choices)}")
+    with _fetching(
+        model, f"{weights.url}, and put it in $TORCH_HOME/hub/checkpoints (~/.cache/torch by default)"
+    ):
+        network = models.get_model(architecture, weights=weights, progress=False)
+    stated = weights.transforms()
+    card = Card(
+        architecture=architecture,
+        classes=_synsets(len(weights.meta["categories"])),
+        size=stated.crop_size[0],
+        crop=min(stated.crop_size[0] / stated.resize_size[0], 1.0),
+        interpolation=stated.interpolation.value,
+    )
+    if getattr(network, "transform_input", False):  # Weights from TensorFlow, which expect -1 to 1.
+        card = replace(card, mean=(0.5,) * 3, std=(0.5,) * 3)
+    return card, network.state_dict()
+
+
+def _timm_network(name: str, size: int | None, **options: Any) -> Any:
+    timm, name = _timm(), name.removeprefix(_TIMM)
+    stated = timm.get_pretrained_cfg(name.partition(".")[0])
+    if size and stated and stated.fixed_input_size:
+        options["img_size"] = size
+    return timm.create_model(name, **options)
+
+
+def _synsets(count: int) -> list[str]:
+    """ImageNet's folder names, which timm lists. Otherwise the classes have only numbers."""
+    if count == 1000 and importlib.util.find_spec("timm"):
+        return list(importlib.import_module("timm.data").ImageNetInfo().label_names())
+    return [str(number) for number in range(count)]
+
+
+def _timm() -> Any:
+    try:
+        return importlib.import_module("timm")
+    except ImportError:
+        raise InputError("timm's models need that package: pip install timm") from None
+
+
+@contextmanager
+def _fetching(model: str, by_hand: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"can't load the weights of {model}: {str(error).strip().splitlines()[0]}\n"
+            f"On a machine with a network, fetch {by_hand}."
+        ) from None
