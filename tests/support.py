@@ -10,9 +10,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from threading import Thread
 
 import psutil
 import pytest
@@ -36,6 +38,7 @@ needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is 
 needs_horovod = pytest.mark.skipif(
     not importlib.util.find_spec("horovod"), reason="launch/install_horovod.sh has not run"
 )
+CPU = World(torch.device("cpu"))
 TOY = [sys.executable, "-m", "toy.train"]
 EXACT = ["--exact", "--micro-batches", 4]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -43,7 +46,15 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 # Ranks are forked from a server that has done the slow imports, so that one starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch._inductor.config", "common.training", "pytest"]
+    [
+        "torch",
+        "torch._dynamo",
+        "torch._inductor.config",
+        "common.training",
+        "pytest",
+        "matplotlib.figure",
+        "torchvision",
+    ]
 )
 
 
@@ -197,3 +208,33 @@ def assert_saved_at_its_last_step(folder, output):
     assert output.count(f"stopped after step {step} ") == 1, output
     assert "Traceback" not in output, output
     assert (folder / f"checkpoints/step-{step:08d}").exists()
+
+
+def train_recipe(recipe, flags, world=None):
+    """Trains in this process, or as a rank of `on_ranks`. Returns whether the run has finished."""
+    from common.cli.options import training_settings
+    from common.errors import Stopped
+
+    settings = training_settings(f"recipes.{recipe}", list(map(str, flags)))
+    try:
+        importlib.import_module(f"recipes.{recipe}.train").main(settings, world or CPU)
+    except Stopped:
+        return False
+    return True
+
+
+@contextmanager
+def serving(folder):
+    """The address of a web server on loopback for the folder's files, and the paths it has been asked for."""
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/", asked
+        finally:
+            server.shutdown()

@@ -14,12 +14,14 @@ from common.files.digest import digest_value
 
 log = logging.getLogger(__name__)
 
+# Of what `common` itself stores in caches, such as ragged arrays.
+_LAYOUT = 2
 _WARNINGS = "warnings.json"
 
 
 def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills. `key` holds all that its content depends on. Every rank calls this."""
-    folder = cache_folder(cache_dir) / f"{name}-{digest_value(key)[:20]}"
+    folder = cache_folder(cache_dir) / f"{name}-{digest_value([_LAYOUT, key])[:20]}"
     built_here = False
 
     def build_and_keep_warnings(empty: Path) -> None:

@@ -1,6 +1,5 @@
 """Arrays of varying length in one memory-mapped file, which all processes of a machine share."""
 
-from array import array
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 def write_ragged(stem: Path, rows: Iterable[ArrayLike], dtype: DTypeLike) -> None:
     """Writes row by row. The rows may differ in their first dimension only."""
-    offsets = array("q", [0])
-    values = np.empty(0, dtype)
-    with Path(f"{stem}.values").open("wb") as file:
+    values, end = np.empty(0, dtype), 0
+    with Path(f"{stem}.values").open("wb") as file, Path(f"{stem}.offsets").open("wb") as offsets:
+        offsets.write(bytes(8))
         for row in rows:
             values = np.asarray(row, dtype)
             file.write(values.tobytes())
-            offsets.append(offsets[-1] + len(values))
-    np.save(f"{stem}.offsets.npy", offsets)
+            offsets.write((end := end + len(values)).to_bytes(8, "little"))
     np.save(f"{stem}.layout.npy", values[:0])
 
 
@@ -26,7 +24,7 @@ class Ragged:
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         # asarray drops the memmap subclass, whose slices cost several times as much.
-        self._offsets = np.asarray(np.load(f"{stem}.offsets.npy", mmap_mode="r"))
+        self._offsets = np.asarray(np.memmap(f"{stem}.offsets", "<i8", "r"))
         self._values: NDArray[Any] = np.load(f"{stem}.layout.npy")
         if total := int(self._offsets[-1]):
             shape = (total, *self._values.shape[1:])

@@ -44,10 +44,8 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     """The text of a plain or gzipped file in UTF-8, -16, -32 or Windows-1252, with \\n as its line end."""
     raw = read_bytes(path)
-    if raw.startswith(b"PK\x03\x04"):
-        raise InputError(f"{path} is a zip archive or a workbook, not text. Unpack it, or save it as CSV.")
     # A mark may come twice, and Ctrl-Z is how DOS tools end a file.
-    text = _decode(raw, path).lstrip("\ufeff").removesuffix("\x1a")
+    text = raw.decode(encoding_of(raw, path)).lstrip("\ufeff").removesuffix("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}, line {line}: a NUL byte, so this is not a text file")
@@ -61,19 +59,23 @@ def split_lines(text: str) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def _decode(raw: bytes, path: Path) -> str:
+def encoding_of(raw: bytes, path: Path, is_whole: bool = True) -> str:
+    """Of a file, or of one that begins with these bytes."""
+    if raw.startswith(b"PK\x03\x04"):
+        raise InputError(f"{path} is a zip archive or a workbook, not text. Unpack it, or save it as CSV.")
     marked = next((name for mark, name in _MARKS if raw.startswith(mark)), None) or _unmarked_utf16(raw)
     try:
-        return raw.decode(marked or "utf-8")
+        codecs.getincrementaldecoder(marked or "utf-8")().decode(raw, final=is_whole)
     except UnicodeDecodeError as error:
-        if not marked and (text := _windows_1252(raw)):
+        if not marked and _windows_1252(raw):
             log.warning("%s is not UTF-8; reading it as Windows-1252", path)
-            return text
+            return "cp1252"
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
             f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid"
             f" {error.encoding.upper()}. The file is damaged or in another encoding; save it as UTF-8."
         ) from None
+    return marked or "utf-8"
 
 
 def _unmarked_utf16(raw: bytes) -> str | None:

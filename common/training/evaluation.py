@@ -1,11 +1,12 @@
 """Scores each row once, on any number of ranks, and returns the results in dataset order."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from common.data.batching import fill_batches
 from common.data.checks import checked_lengths
 from common.data.machine import to_device
 from common.data.shares import Collate, Indexable
-from common.files.atomic import write_json, write_json_lines
+from common.files.atomic import write_json, write_json_lines, write_text
 from common.settings import Machine
 from common.training import out_of_memory
 from common.training.hardware import autocast, loader_for
@@ -35,6 +36,10 @@ class Scores:
     metrics: dict[str, float]
     predictions: Sequence[Mapping[str, Any]]
     """An object for each row, with `prediction`."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """For results.json, such as how a metric was computed."""
+    also_as_text: bool = False
+    """Write the predictions as a text file too, one on each line."""
 
     def summary(self) -> dict[str, float]:
         return {"count": len(self.predictions), **self.metrics}
@@ -63,11 +68,9 @@ def predict_rows(
         machine.device_tokens,
     )
     loader = loader_for(dataset, collate, None, machine, world.device)
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
     mine: dict[int, T] = {}
     loaded = loader.batches(islice(batches, world.rank, None, world.size))
-    with torch.no_grad(), world.pulse.watched(), closing(loaded):
+    with torch.no_grad(), evaluating(model), world.pulse.watched(), closing(loaded):
         for draws, batch, noise_seed in loaded:
             if stopping.interrupts():
                 break
@@ -79,34 +82,58 @@ def predict_rows(
             ):
                 outputs = predict(model, to_device(batch, world.device))
             mine.update(zip(draws.rows.tolist(), outputs, strict=True))
-    # One by one, since model.train() would also wake the layers that a recipe has frozen.
-    for module, training in modes:
-        module.training = training
     merged = {row: output for theirs in world.gather(mine) for row, output in theirs.items()}
     if len(merged) < len(dataset):
         raise stopping.Interrupted
     return [merged[row] for row in range(len(dataset))]
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # One by one, since model.train() would also wake the layers that a recipe has frozen.
+        for module, training in modes:
+            module.training = training
+
+
 def report_scores(
     scores: Mapping[str, Scores], folder: Path | None, results: Mapping[str, Any] | None = None
 ) -> None:
     """Logs the scores. Into a folder go the predictions, then results.json with the first set as `eval`."""
-    summaries = {name: scored.summary() for name, scored in scores.items()}
-    for name, summary in summaries.items():
-        log.info("%s: %s", name, describe(summary))
+    summaries = {name: {**scored.summary(), **scored.notes} for name, scored in scores.items()}
+    for name, scored in scores.items():
+        notes = "".join(f"\n  {topic} {note}" for topic, note in scored.notes.items())
+        log.info("%s: %s%s", name, describe(scored.summary()), notes)
     if folder is None:
         return
     folder.mkdir(parents=True, exist_ok=True)
     for index, (name, scored) in enumerate(scores.items()):
-        write_json_lines(
-            folder / (f"predictions-{name}.jsonl" if index else "predictions.jsonl"), scored.predictions
-        )
+        stem = f"predictions-{name}" if index else "predictions"
+        write_json_lines(folder / f"{stem}.jsonl", scored.predictions)
+        if scored.also_as_text:
+            write_text(
+                folder / f"{stem}.txt", "".join(f"{row['prediction']}\n" for row in scored.predictions)
+            )
     first = {"eval_set": name, "eval": summaries[name]} if (name := next(iter(scores), "")) else {}
     write_json(folder / "results.json", {**(results or {}), **first, **summaries})
 
 
+def summarise(scores: Mapping[str, Scores]) -> dict[str, float]:
+    """Of a validation. With several sets, each metric's mean, and then each set's own as `SET/METRIC`."""
+    first, *others = scores.values()
+    if not others:
+        return first.summary()
+    means = {metric: fmean(scored.metrics[metric] for scored in scores.values()) for metric in first.metrics}
+    apart = {f"{name}/{metric}": value for name in scores for metric, value in scores[name].metrics.items()}
+    return {"count": sum(len(scored.predictions) for scored in scores.values()), **means, **apart}
+
+
 def describe(metrics: Mapping[str, float]) -> str:
     return "  ".join(
-        f"{name} {value}" if name == "count" else f"{name} {value:.4f}" for name, value in metrics.items()
+        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4f}"
+        for name, value in metrics.items()
     )

@@ -16,7 +16,7 @@ from common.errors import InputError, Planned, Stopped
 from common.settings import Settings
 from common.training import exports, hardware, out_of_memory
 from common.training.copies import copied_ahead
-from common.training.evaluation import Scores, report_scores
+from common.training.evaluation import Scores, report_scores, summarise
 from common.training.optimizers import learning_rate, make_optimizer
 from common.training.planning import announce, make_plan, planned_ranks
 from common.training.progress import Progress, restore, snapshot
@@ -111,7 +111,7 @@ def _take_steps(
     scores: dict[str, Scores] = {}
     if progress.validation_is_due:
         scores = _validate(folder, stepper, task, progress)
-        tracker.add_scores(progress.step, *(scored.summary() for scored in scores.values()))
+        tracker.add_scores(progress.step, summarise(scores))
         save(wait=True)
     if progress.step == progress.total or out_of_patience():
         return scores
@@ -151,8 +151,7 @@ def _take_steps(
 
             done = not progress.validation_is_due and (step == progress.total or out_of_patience())
             if step == 1 or step % settings.log_every == 0 or done or validates or result.skipped:
-                summary = next((scored.summary() for scored in scores.values()), None)
-                tracker.record(step, share.step.epoch, lr, result, summary)
+                tracker.record(step, share.step.epoch, lr, result, summarise(scores) if scores else None)
             if scores and not done and tracker.report_is_due:
                 with stepper.average.applied():
                     tracker.report(step, scores, task.show)
@@ -188,17 +187,16 @@ def _validate(folder: Path, stepper: Stepper, task: Task, progress: Progress) ->
     assert task.validation
     model, world = stepper.model, stepper.world
     with stepper.average.applied():
-        scores = task.evaluations[task.validation.name]()
+        scores = {name: task.evaluations[name]() for name in (task.validation.name, *task.validation.others)}
+        summary = summarise(scores)
         # Rank 0's figure decides, so that no rank stops early on its own.
-        merit = world.on_main(partial(exports.merit, scores.metrics, task.validation))
+        merit = world.on_main(partial(exports.merit, summary, task.validation))
         progress.validations_since_best += 1
         progress.validation_is_due = False
         if progress.best_score is None or merit > progress.best_score:
             progress.best_score, progress.validations_since_best = merit, 0
-            world.on_main(
-                lambda: exports.export_if_best(folder, model, task, progress.step, scores.summary())
-            )
-    return {task.validation.name: scores}
+            world.on_main(lambda: exports.export_if_best(folder, model, task, progress.step, summary))
+    return scores
 
 
 def _finish(

@@ -30,6 +30,8 @@ class Validation:
     """Which of the task's evaluations chooses best/ and stops the run early."""
     metric: str
     lower_is_better: bool = False
+    others: Sequence[str] = ()
+    """Further evaluations to score at the same time. The metric's mean over all then decides."""
 
 
 @dataclass(frozen=True, kw_only=True)

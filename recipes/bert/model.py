@@ -1,15 +1,10 @@
 """Loads and saves the encoder through transformers."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from huggingface_hub import try_to_load_from_cache
-from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForSequenceClassification,
@@ -18,16 +13,13 @@ from transformers import (
 )
 
 from common.errors import InputError
-from common.files.digest import digest_files
+from common.files import pretrained
 from recipes.bert.labels import Labels
 from recipes.bert.schema import Schema
 
 log = logging.getLogger(__name__)
 
-# Each rank would print a table of the weights that a new head lacks.
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-
+_HINT = "--model takes a name on the Hugging Face hub, or a folder that save_pretrained wrote"
 _PROBLEM_TYPES = {
     "classification": "single_label_classification",
     "multi-label": "multi_label_classification",
@@ -39,15 +31,9 @@ class Pretrained:
     """A model's name on the Hugging Face hub, or its folder."""
 
     def __init__(self, source: str | Path) -> None:
-        self.source, self._folder = str(source), Path(source)
-        if not self._folder.is_dir() and (self.source.startswith((".", "/")) or self._folder.exists()):
-            raise InputError(f"--model {source} is not a folder")
-        # Weights are fetched last. With them at hand, asking the hub would only cost seconds on every rank.
-        with self._loading():
-            self._offline = self._folder.is_dir() or any(
-                isinstance(try_to_load_from_cache(self.source, name), str)
-                for name in ("model.safetensors", "pytorch_model.bin")
-            )
+        self.source = str(source)
+        with pretrained.loading(self.source, _HINT):
+            self._offline = pretrained.is_at_hand(source)
             self._config = AutoConfig.from_pretrained(self.source, local_files_only=self._offline)
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 self.source, local_files_only=self._offline
@@ -59,9 +45,7 @@ class Pretrained:
             raise InputError(f"{source} is not an encoder: its tokenizer has no padding token")
 
     def identity(self) -> str:
-        if not self._folder.is_dir():
-            return self.source
-        return digest_files(sorted(path for path in self._folder.glob("[!.]*") if path.is_file()))
+        return pretrained.identity(self.source)
 
     def fitting_length(self, wanted: int) -> int:
         most = min(
@@ -79,7 +63,7 @@ class Pretrained:
     def classifier(self, labels: Labels) -> Any:
         """The encoder with a head for these labels: its own if it has one for them, else a new one."""
         names = dict(enumerate(labels.names))
-        with self._loading():
+        with pretrained.loading(self.source, _HINT):
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self.source,
                 id2label=names,
@@ -105,16 +89,6 @@ class Pretrained:
                 {name: fresh[name] for name in fresh if not name.startswith(encoder)}, strict=False
             )
         return model.train()
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(
-                f"can't load the model {self.source}: {str(error).strip().splitlines()[0]}\n"
-                "--model takes a name on the Hugging Face hub, or a folder that save_pretrained wrote."
-            ) from None
 
 
 def save_model(folder: Path, model: Any, tokenizer: PreTrainedTokenizerBase, schema: Schema) -> None:

@@ -1,0 +1,85 @@
+"""Text files that may be too large for memory, a line at a time."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from common.errors import InputError
+from common.files.text import encoding_of, opened
+
+LONGEST_LINE = 1_000_000
+_SAMPLE_BYTES = 2**22
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of what `read_text` would give, except that the first 4 MiB decide the encoding."""
+    with opened(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+        encoding = encoding_of(sample, path, is_whole=len(sample) < _SAMPLE_BYTES)
+        line_end = "\n" if "\n" in sample.decode(encoding, "ignore") else "\r"
+        file.seek(0)
+        # A bad byte becomes a lone surrogate, so that its line can be named.
+        text = io.TextIOWrapper(file, encoding, "surrogateescape", line_end)  # type: ignore[type-var]
+        try:
+            for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 2), ""), 1):
+                if line == "\x1a":  # How DOS tools end a file.
+                    return
+                line = line.rstrip("\r\n\x1a").lstrip("\ufeff")
+                if len(line) > LONGEST_LINE:
+                    raise InputError(f"{path}, line {number}: over {LONGEST_LINE:,} characters")
+                if fault := re.search("[\0\udc80-\udcff]", line):
+                    raise InputError(
+                        f"{path}, line {number}: byte {ord(fault[0]) & 0xFF:#04x} is not {encoding.upper()}."
+                        " The file is damaged or in another encoding; save it as UTF-8."
+                    )
+                yield line
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not valid {encoding.upper()}: {error.reason}") from None
+
+
+def tsv_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells. Quotes are part of the text, unless a spreadsheet has written them."""
+    if not _is_from_spreadsheet(path):
+        return enumerate((line.split("\t") for line in read_lines(path)), 1)
+    return ((number, cells) for number, cells, _ in _quoted_rows(path))
+
+
+def _quoted_rows(path: Path) -> Iterator[tuple[int, list[str], str]]:
+    """Also gives each row as it is written."""
+    written: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for line in read_lines(path):
+            written.append(line.replace("\r", " ") + "\n")
+            yield written[-1]
+
+    reader = csv.reader(lines(), "excel-tab", strict=True)
+    for cells in reader:
+        yield reader.line_num, cells, "".join(written)
+        written.clear()
+
+
+def _is_from_spreadsheet(path: Path) -> bool:
+    """It quotes all cells, or just those that need it. So writing the cells again must give the file."""
+    rules = ["", '["\t\n]', '["\t\n,]', '["\t\n;]', '["\t\n,;]']
+    some_need_it = False
+    try:
+        for _, cells, written in _quoted_rows(path):
+            if '"' in written or ("" in rules and written.strip()):
+                rules = [rule for rule in rules if _written(cells, rule) == written]
+                some_need_it |= any(re.search('["\t\n]', cell) for cell in cells)
+            if not rules:
+                return False
+    except csv.Error:
+        return False
+    return "" in rules or some_need_it
+
+
+def _written(cells: list[str], quoted_if: str) -> str:
+    texts = (
+        '"' + cell.replace('"', '""') + '"' if cell and re.search(quoted_if, cell) else cell for cell in cells
+    )
+    return "\t".join(texts) + "\n"

@@ -1,0 +1,1 @@
+"""Tacotron 2: from recordings and their transcripts to speech."""

@@ -1,0 +1,150 @@
+"""The Tacotron 2 recipe's settings and presets."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta
+
+from common.errors import InputError
+from common.setting_types import Amount, Count, Fraction, Free, Whole
+from common.settings import EvalSettings, PredictSettings, Recipe, Settings
+
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Part:
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """These settings alone, for a cache's key or a saved model."""
+        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audio(_Part):
+    sample_rate: Annotated[int, Meta(ge=4000, le=192_000)] = 22_050
+    """Recordings are resampled to this."""
+    fft: Annotated[int, Meta(ge=64, le=16_384, multiple_of=2)] = 1024
+    """Samples in a frame's window."""
+    hop: Count = 256
+    """Samples from one frame to the next."""
+    bands: Count = 80
+    lowest_hz: Amount = 0.0
+    highest_hz: Positive = 8000.0
+    trim_db: Amount = 40.0
+    """Cut off the start and end that are this much quieter than the loudest frame. 0 keeps them."""
+
+    @property
+    def frames_per_second(self) -> float:
+        return self.sample_rate / self.hop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(_Part):
+    encoder_width: Annotated[int, Meta(ge=2, multiple_of=2)] = 512
+    """Of the embedding, the convolutions, and both directions of the LSTM together."""
+    attention_width: Count = 128
+    location_filters: Count = 32
+    prenet_width: Count = 256
+    decoder_width: Count = 1024
+    postnet_width: Count = 512
+    frames_per_step: Count = 1
+    """More make training faster, and attention easier to learn."""
+    dropout: Fraction = 0.5
+    """After each convolution. The pre-net's is always a half."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Layout, Audio, Settings):
+    """Trains on an LJSpeech folder, or on a list of path|text or path|text|speaker. A token is a frame."""
+
+    val_list: Free[Path | None] = None
+    """The validation recordings. Default: found in --data, or else held out."""
+    holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
+    """Validate on this share of the recordings. Default without a list: a twentieth, and at most 100."""
+    split_seed: Whole = 0
+    """Chooses the held-out recordings, so that a sweep over --seed keeps them."""
+    max_seconds: Positive = 20.0
+    """Drop and count longer training recordings."""
+    text: Literal["english", "plain"] = "english"
+    """english spells out numbers and abbreviations. plain takes its alphabet from the data."""
+
+    mel_loss: Literal["mse", "l1"] = "mse"
+    stop_weight: Positive = 8.0
+    """Of an utterance's one last step, against its many others."""
+    guided_attention: Amount = 0.0
+    """The weight of a loss on attention far from the diagonal, with which it aligns much sooner."""
+
+    def check(self) -> None:
+        super().check()
+        if not self.lowest_hz < self.highest_hz <= self.sample_rate / 2:
+            raise InputError("--highest-hz must lie between --lowest-hz and half of --sample-rate")
+        if self.hop > self.fft // 2:
+            raise InputError(
+                "--hop must be at most half of --fft, or the frames can't be turned back into sound"
+            )
+        if self.holdout and self.val_list:
+            raise InputError("give --holdout or --val-list, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(EvalSettings):
+    """Scores a model on a list of recordings, or on a folder's validation list or else metadata.csv."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(PredictSettings):
+    """Speaks each line of a text file into a WAV file, in the folder --output."""
+
+    speaker: str | None = None
+    """For a model of several voices. A line may also end in |SPEAKER."""
+    vocoder: str | None = None
+    """One of transformers' HiFi-GANs, by name or folder, trained on the same mels. Default: Griffin-Lim."""
+    vocoder_log: Literal["e", "10"] = "e"
+    """The base of the logarithms that the vocoder was trained on."""
+    mels: bool = False
+    """Also write each spectrogram, as a .npy file of bands by frames."""
+    max_seconds: Positive | None = None
+    """End an utterance here. Default: by its text's length, at half the slowest pace of the training data."""
+
+
+def paper() -> Config:
+    """Shen et al.'s (2018) sizes and optimiser, with 28 million parameters."""
+    return Config(
+        lr=1e-3,
+        eps=1e-6,
+        weight_decay=1e-6,
+        schedule="cosine",
+        warmup_steps=500,
+        max_steps=150_000,
+        global_batch=64,
+        micro_batches=4,
+        group_by_length=True,
+        eval_every=1000,
+    )
+
+
+def laptop() -> Config:
+    """A small model that takes four frames a step, with guided attention, for a CPU."""
+    return Config(
+        encoder_width=128,
+        attention_width=64,
+        location_filters=16,
+        prenet_width=64,
+        decoder_width=256,
+        postnet_width=64,
+        frames_per_step=4,
+        dropout=0.1,
+        mel_loss="l1",
+        guided_attention=1.0,
+        lr=3e-3,
+        warmup=0.05,
+        epochs=20,
+        global_batch=16,
+        group_by_length=True,
+        eval_every=250,
+    )
+
+
+RECIPE = Recipe({"paper": paper, "laptop": laptop}, "paper", EvalConfig, PredictConfig)

@@ -1,0 +1,153 @@
+"""From lists of recordings to rows of (letters, speaker, spectrogram), and their batches."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from common.data import Purpose, key
+from common.data.order import permute
+from common.errors import InputError
+from common.files.digest import digest_value
+from common.files.ragged import Ragged
+from recipes.tacotron2 import english
+from recipes.tacotron2.card import Card, normalised
+from recipes.tacotron2.config import Audio, Config, Layout
+from recipes.tacotron2.demo import demo_folder
+from recipes.tacotron2.lists import Recording, find_lists, read_list
+from recipes.tacotron2.mels import cached_mels
+
+log = logging.getLogger(__name__)
+
+Row = tuple[Any, int, NDArray[np.float32]]
+
+
+class Batch(NamedTuple):
+    letters: Tensor
+    speakers: Tensor
+    mels: Tensor
+    """Rows by frames by bands."""
+    frames: Tensor
+    """How many of each row's are real."""
+
+
+def collate(rows: Sequence[Row]) -> Batch:
+    letters, speakers, mels = zip(*rows, strict=True)
+    return Batch(
+        pad_sequence([torch.tensor(row, dtype=torch.long) for row in letters], batch_first=True),
+        torch.tensor(speakers),
+        pad_sequence([torch.tensor(row) for row in mels], batch_first=True),
+        torch.tensor([len(row) for row in mels]),
+    )
+
+
+@dataclass(frozen=True)
+class Clip:
+    recording: Recording
+    text: str
+    """Normalised."""
+    row: int
+    """In the cache."""
+    frames: int
+    digest: str
+
+
+class Speech:
+    """In arrays, which forked workers share without copying."""
+
+    def __init__(self, clips: Sequence[Clip], mels: Ragged, card: Card) -> None:
+        listed = [clip.recording for clip in clips]
+        letters = card.encode([clip.text for clip in clips], [recording.place for recording in listed])
+        self._letters, self._starts = np.concatenate(letters), np.cumsum([0, *map(len, letters)])
+        self._speakers = np.array([card.speaker_number(entry.speaker, entry.place) for entry in listed])
+        self._mels, self._rows = mels, np.array([clip.row for clip in clips])
+        self.frames = mels.lengths[self._rows]
+        self.labels = [(clip.recording.path.name, clip.text) for clip in clips]
+        self.digest = digest_value([(clip.digest, clip.text, clip.recording.speaker) for clip in clips])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> Row:
+        letters = self._letters[self._starts[row] : self._starts[row + 1]]
+        return letters, int(self._speakers[row]), self._mels[self._rows[row]]
+
+
+def load_clips(
+    recordings: list[Recording], audio: Audio, text: str, cache_dir: Path | None
+) -> tuple[list[Clip], Ragged]:
+    mels, digests = cached_mels([recording.path for recording in recordings], audio, cache_dir)
+    rows = enumerate(zip(recordings, mels.lengths.tolist(), digests, strict=True))
+    return [
+        Clip(entry, normalised(entry.text, text), row, frames, digest)
+        for row, (entry, frames, digest) in rows
+    ], mels
+
+
+def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
+    """How the model reads and speaks, the training rows, and the validation rows."""
+    data, audio = config.data or demo_folder(config.cache_dir), Audio.of(config)
+    train_list, found_list = find_lists(data)
+    if not train_list:
+        raise InputError(f"{data} has no metadata.csv or train.txt")
+    if (val_list := config.val_list or found_list) and config.holdout:
+        raise InputError(f"--holdout makes a validation set, but {val_list} is one already")
+    listed, val_listed = read_list(train_list), read_list(val_list) if val_list else []
+    # metadata.csv names every recording, the validation list's among them.
+    held = {recording.path.resolve() for recording in val_listed}
+    if len(own := [entry for entry in listed if not held or entry.path.resolve() not in held]) < len(listed):
+        log.info(
+            "%d recordings of the training list are for validation, and left out", len(listed) - len(own)
+        )
+
+    clips, mels = load_clips(own + val_listed, audio, config.text, config.cache_dir)
+    train, val = clips[: len(own)], clips[len(own) :]
+    most = config.max_seconds * audio.frames_per_second
+    if too_long := sum(clip.frames > most for clip in train):
+        log.warning("--max-seconds %g drops %d of %d recordings", config.max_seconds, too_long, len(train))
+    if not (train := [clip for clip in train if clip.frames <= most]):
+        raise InputError(f"no recording of {train_list} is left to train on")
+    if not val_list:
+        train, val = _held_out(train, config)
+    longest = max(train, key=lambda clip: clip.frames)
+    for name, limit in {"--max-tokens": config.max_tokens, "--device-tokens": config.device_tokens}.items():
+        if limit and longest.frames > limit:
+            raise InputError(f"{longest.recording.path} has {longest.frames} frames, over {name} {limit}")
+
+    card = _card(train, config)
+    hours = sum(clip.frames for clip in train) / audio.frames_per_second / 3600
+    log.info(
+        "recordings: %d train (%.2f h), %d val; speakers: %d", len(train), hours, len(val), len(card.speakers)
+    )
+    return card, Speech(train, mels, card), Speech(val, mels, card) if val else None
+
+
+def _held_out(clips: list[Clip], config: Config) -> tuple[list[Clip], list[Clip]]:
+    """Never a speaker's last recording."""
+    wanted = max(1, round(config.holdout * len(clips)) if config.holdout else min(len(clips) // 20, 100))
+    order = permute(np.arange(len(clips)), len(clips), key(config.split_seed, Purpose.SPLIT)).tolist()
+    staying = set({clips[row].recording.speaker: row for row in order}.values())
+    held = set([row for row in order if row not in staying][:wanted])
+    return [clip for row, clip in enumerate(clips) if row not in held], [clips[row] for row in sorted(held)]
+
+
+def _card(train: list[Clip], config: Config) -> Card:
+    letters = sorted({letter for clip in train for letter in clip.text} | {" "})
+    return Card(
+        audio=Audio.of(config),
+        layout=Layout.of(config),
+        text=config.text,
+        alphabet=english.ALPHABET if config.text == "english" else "".join(letters),
+        speakers=sorted({clip.recording.speaker for clip in train}),
+        # Not the very slowest, which may be a recording with the wrong text.
+        slowest_pace=float(np.quantile([clip.frames / (len(clip.text) + 1) for clip in train], 0.99)),
+        mel_loss=config.mel_loss,
+        stop_weight=config.stop_weight,
+    )

@@ -1,0 +1,120 @@
+"""English as it is read aloud: numbers, money, ordinals and abbreviations in words."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+
+from num2words import num2words
+
+ALPHABET = " !\"'(),-.:;?abcdefghijklmnopqrstuvwxyz"
+
+_LOOKALIKES = str.maketrans(
+    dict(zip("\u2018\u2019`\u201c\u201d\u00ab\u00bb[]\u00f8\u0142\u2212", '\'\'\'""""()ol-', strict=True))
+    | {"\u2010": "-", "\u2013": "-", "\u2014": " - ", "\u00df": "ss", "\u00e6": "ae", "\u0153": "oe"}
+    | {"&": " and ", "%": " percent", "+": " plus ", "\u00b0": " degrees "}
+)
+_TITLES = {
+    "capt": "captain",
+    "co": "company",
+    "col": "colonel",
+    "dr": "doctor",
+    "drs": "doctors",
+    "esq": "esquire",
+    "etc": "et cetera",
+    "gen": "general",
+    "gov": "governor",
+    "hon": "honorable",
+    "jr": "junior",
+    "lt": "lieutenant",
+    "ltd": "limited",
+    "maj": "major",
+    "messrs": "messieurs",
+    "mr": "mister",
+    "mrs": "missus",
+    "prof": "professor",
+    "rev": "reverend",
+    "sgt": "sergeant",
+    "sr": "senior",
+    "st": "saint",
+    "vs": "versus",
+    "e.g": "for example",
+    "i.e": "that is",
+}
+_MONEY = {
+    "$": ("dollar", "dollars", "cent", "cents"),
+    "\u00a3": ("pound", "pounds", "penny", "pence"),
+    "\u20ac": ("euro", "euros", "cent", "cents"),
+}
+_NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
+_MOST_DIGITS = 15
+
+
+def spoken(text: str) -> str:
+    text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be])", " and ", text)
+    # Accents go. Marks on other scripts' letters go too, but those letters stay, to be reported.
+    letters = unicodedata.normalize("NFKD", text.lower())
+    text = "".join(letter for letter in letters if not unicodedata.combining(letter)).translate(_LOOKALIKES)
+    for pattern, in_words in _RULES:
+        text = re.sub(pattern, in_words, text)
+    return text
+
+
+def _whole(digits: str, form: str = "cardinal") -> str:
+    digits = digits.replace(",", "")
+    if len(digits) > _MOST_DIGITS or (digits.startswith("0") and form == "cardinal"):
+        return _one_by_one(digits)
+    return str(num2words(int(digits), to=form)).replace(",", "")
+
+
+def _one_by_one(digits: str) -> str:
+    return " ".join(num2words(int(digit)) for digit in digits)
+
+
+def _decimal(whole: str, fraction: str | None) -> str:
+    return f"{_whole(whole or '0')} point {_one_by_one(fraction)}" if fraction else _whole(whole)
+
+
+def _money(found: re.Match[str]) -> str:
+    (one, many, small_one, small_many), whole, fraction, scale = _MONEY[found[1]], *found.groups()[1:]
+    if scale or len(fraction or "") > 2:
+        return f"{_decimal(whole, fraction)}{scale or ''} {many}"
+    small = int((fraction or "").ljust(2, "0"))
+    parts = [f"{_whole(whole)} {one if whole == '1' else many}"] if whole.strip("0") or not small else []
+    return " ".join(parts + [f"{_whole(str(small))} {small_one if small == 1 else small_many}"] * bool(small))
+
+
+def _time(found: re.Match[str]) -> str:
+    minutes = int(found[2])
+    rest = "o'clock" if not minutes else "oh " * (minutes < 10) + _whole(str(minutes))
+    return f"{_whole(str(int(found[1])))} {rest}"
+
+
+def _fraction(found: re.Match[str]) -> str:
+    part = {"2": "half", "4": "quarter"}.get(found[2]) or _whole(found[2], "ordinal")
+    return f"{_whole(found[1])} {part}{'s' * (found[1] != '1')}"
+
+
+def _year(found: re.Match[str]) -> str:
+    words = _whole(found[1], "year" if len(found[1]) == 4 else "cardinal")
+    return (words[:-1] + "ies" if words.endswith("y") else words + "s") if found[2] else words
+
+
+def _number(found: re.Match[str]) -> str:
+    # Spaces only where a letter touches it, as in b12.
+    before, after = found.string[: found.start()][-1:], found.string[found.end() :][:1]
+    return " " * before.isalpha() + _decimal(found[1], found[2]) + " " * after.isalpha()
+
+
+_RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
+    (r"\bno\. ?(?=\d)", "number "),
+    (r"\b(mrs?|dr)\b(?!\.)", r"\1."),
+    (rf"\b({'|'.join(map(re.escape, _TITLES))})\.", lambda found: _TITLES[found[1]] + " "),
+    (r"(?<![\w-])-(?=[$\u00a3\u20ac]?\d)", "minus "),
+    (rf"([$\u00a3\u20ac]) ?({_NUMBER})(?:\.(\d+))?( (?:thousand|[mb]illion|trillion)\b)?", _money),
+    (r"\b([01]?\d|2[0-4]):([0-5]\d)\b", _time),
+    (r"(\d)\u2044(\d\d?)", _fraction),
+    (rf"({_NUMBER})(?:st|nd|rd|th)\b", lambda found: _whole(found[1], "ordinal")),
+    (r"(?<!\d[.,])\b(1[1-9]\d\d|20\d\d|[2-9]0(?='?s))('?s)?\b(?![.,]\d)", _year),
+    (rf"({_NUMBER}|(?<!\S)(?=\.\d))(?:\.(\d+))?", _number),
+    (r" +(?=[,.;:!?])", ""),
+)

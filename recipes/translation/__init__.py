@@ -1,0 +1,1 @@
+"""Translation, from raw parallel text to sacreBLEU."""

@@ -1,0 +1,141 @@
+"""From parallel text to what a run trains on and is scored on."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset
+from transformers import PreTrainedTokenizerFast
+
+from common.data import mixing_weights
+from common.errors import InputError
+from common.files.cache import cached
+from common.files.digest import digest_files
+from recipes.translation import vocabulary
+from recipes.translation.card import Card
+from recipes.translation.config import Config, Direction, Files
+from recipes.translation.demo import demo_folder
+from recipes.translation.pairs import PairSet
+from recipes.translation.splits import find_sets, packed_directions
+from recipes.translation.tokens import Cleaning, TokenPairs, write_tokens
+
+log = logging.getLogger(__name__)
+
+# More would hardly change the merges, and the learner's memory would grow with the data.
+_PAIRS_FOR_VOCABULARY = 500_000
+
+
+@dataclass(frozen=True)
+class Sets:
+    directions: list[Direction]
+    train: list[PairSet]
+    """In the order of the directions."""
+    val: list[PairSet]
+    test: list[PairSet]
+
+
+@dataclass(frozen=True)
+class Summary:
+    pairs: int
+    digest: str
+    """Of the texts, so that it is the same for plain, gzipped and packed files."""
+
+
+def locate(data: Path | None, cache_dir: Path | None, files: Files) -> Sets:
+    is_demo = not (data or files.train_files)
+    folder = demo_folder(cache_dir) if is_demo else data or Path()
+    directions = files.directions([("en", "de")] if is_demo else packed_directions(folder))
+    splits = ("train", "val", "test")
+    # The working folder is only where named files are, and no place to search.
+    train, val, test = (
+        find_sets(folder, split, directions, files)
+        if data or is_demo or getattr(files, f"{split}_files")
+        else []
+        for split in splits
+    )
+    for source, target in directions:
+        if not any(found.direction == (source, target) for found in train):
+            raise InputError(
+                f"{folder} has no train.{source} and train.{target}, train.tsv or train.jsonl."
+                " Name other files with --train-files SOURCE TARGET."
+            )
+    return Sets(directions, sorted(train, key=lambda found: directions.index(found.direction)), val, test)
+
+
+def summarise(pairs: PairSet, cache_dir: Path | None) -> Summary:
+    """Reads the set through once, so that a fault in it shows before any long work."""
+
+    def build(folder: Path) -> None:
+        digest, count = hashlib.sha256(), 0
+        for source, target in pairs:
+            digest.update(f"{source}\n{target}\n".encode())
+            count += 1
+        if not count:
+            raise InputError(f"{pairs.paths[0]} is empty")
+        (folder / "summary.json").write_text(json.dumps([count, digest.hexdigest()]))
+
+    folder = cached(cache_dir, "pairs", [_code(), pairs.files_digest(), pairs.direction], build)
+    return Summary(*json.loads((folder / "summary.json").read_text()))
+
+
+def learnt_vocabulary(sets: Sets, summaries: dict[PairSet, Summary], config: Config) -> Any:
+    def texts() -> Iterator[str]:
+        # An equal allowance for each set, taken from all over it, gives a small language its share.
+        for pairs in sets.train:
+            stride = -(-summaries[pairs].pairs * len(sets.train) // _PAIRS_FOR_VOCABULARY)
+            for pair in islice(pairs, 0, None, stride):
+                yield from pair
+
+    key = [_code(), [summaries[pairs] for pairs in sets.train], config.vocab_size]
+    build = partial(vocabulary.learn_vocabulary, texts(), config.vocab_size)
+    return PreTrainedTokenizerFast.from_pretrained(cached(config.cache_dir, "vocabulary", key, build))
+
+
+@dataclass(frozen=True)
+class Training:
+    dataset: ConcatDataset[Any]
+    lengths: NDArray[np.int64]
+    weights: NDArray[np.float64] | None
+
+
+def tokenised(
+    sets: Sets, summaries: dict[PairSet, Summary], tokenizer: Any, card: Card, config: Config
+) -> Training:
+    cleaning, parts = Cleaning.of(config, card.max_length), {}
+    for pairs in sets.train:
+        prefix = card.prefix(pairs.direction)
+        key = [_code(), summaries[pairs], vocabulary.identity(tokenizer), prefix, cleaning]
+        build = partial(write_tokens, pairs, tokenizer, prefix, cleaning)
+        part = parts[pairs] = TokenPairs(cached(config.cache_dir, "tokens", key, build))
+        dropped = "".join(f"; {rule} drops {count}" for rule, count in part.counts.items() if rule != "kept")
+        outcome = f"{pairs.name}: {len(part)} of {summaries[pairs].pairs} pairs are kept{dropped}"
+        if not len(part):
+            raise InputError(outcome)
+        log.info("%s", outcome)
+
+    lengths = np.concatenate([part.lengths for part in parts.values()])
+    for name, limit in {"--max-tokens": config.max_tokens, "--device-tokens": config.device_tokens}.items():
+        if limit and (longest := lengths.max()) > limit:
+            raise InputError(
+                f"a training pair has {longest} tokens, over {name} {limit}. Lower --max-length."
+            )
+    weights = None
+    if config.temperature:
+        sizes = [sum(len(parts[s]) for s in sets.train if s.direction == d) for d in sets.directions]
+        weights = mixing_weights([range(size) for size in sizes], temperature=config.temperature)
+    return Training(ConcatDataset(parts.values()), lengths, weights)  # type: ignore[arg-type]
+
+
+def _code() -> list[str]:
+    """A cache holds only for the code that built it."""
+    ours = (Path(__file__).with_name(f"{name}.py") for name in ("data", "pairs", "tokens", "vocabulary"))
+    return [digest_files(ours), tokenizers.__version__]

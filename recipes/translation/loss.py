@@ -1,0 +1,38 @@
+"""The label-smoothed loss, summed over the real target tokens."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from recipes.translation.fused_loss import fused_cross_entropy
+from recipes.translation.tokens import IGNORED
+
+
+def loss_sum(model: Any, batch: dict[str, Tensor], smoothing: float) -> Tensor:
+    labels, real = batch["labels"].flatten()[batch["real"]], batch["real"]
+    if model.config.model_type in ("m2m_100", "marian"):
+        states = model.model(**inputs_of(model, batch)).last_hidden_state.flatten(0, 1).index_select(0, real)
+        bias = getattr(model, "final_logits_bias", None)
+        return fused_cross_entropy(states, model.lm_head.weight, bias, labels, smoothing)
+    logits = model(**inputs_of(model, batch)).logits.flatten(0, 1).index_select(0, real)
+    return nn.functional.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
+
+
+def row_losses(model: Any, batch: dict[str, Tensor]) -> list[tuple[float, int]]:
+    """Each row's sum without smoothing, and its tokens."""
+    logits, labels = model(**inputs_of(model, batch)).logits.float(), batch["labels"]
+    losses = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(
+        labels
+    )
+    return list(zip(losses.sum(1).tolist(), (labels != IGNORED).sum(1).tolist(), strict=True))
+
+
+def inputs_of(model: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
+    # The decoder needs no mask: padding comes last, where no real token looks.
+    shifted = nn.functional.pad(batch["labels"][:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    return {
+        "input_ids": batch["input_ids"],
+        "attention_mask": batch["attention_mask"],
+        "decoder_input_ids": shifted.masked_fill(shifted == IGNORED, model.config.pad_token_id),
+        "use_cache": False,
+    }

@@ -1,0 +1,123 @@
+"""The translator: one of transformers' sequence-to-sequence models, with its tokenizer."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+
+from common.errors import InputError
+from common.files.pretrained import is_at_hand, loading
+from recipes.translation import card as cards
+from recipes.translation.card import Card
+from recipes.translation.config import Config, Direction
+from recipes.translation.vocabulary import add_tags
+
+log = logging.getLogger(__name__)
+
+_ROOM_FOR_PREFIX = 32
+
+
+@dataclass(frozen=True)
+class Translator:
+    model: Any
+    tokenizer: Any
+    card: Card
+
+    def __post_init__(self) -> None:
+        # From nothing, since a pretrained model's own may hold a summariser's least length, say.
+        start = self.tokenizer(text_target="").input_ids
+        self.model.generation_config = GenerationConfig(
+            num_beams=self.card.beams,
+            length_penalty=self.card.length_penalty if self.card.beams > 1 else None,
+            max_length=self.card.max_length + len(start) + 1,
+            pad_token_id=self.tokenizer.pad_token_id,
+            eos_token_id=start[-1],
+            decoder_start_token_id=self.model.config.decoder_start_token_id,
+        )
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        self.card.save(folder)
+
+
+def new_translator(tokenizer: Any, directions: list[Direction], config: Config) -> Translator:
+    card = Card(directions, _prefixes(tokenizer, directions, config.prefix, {}), config.max_length)
+    sizes = {
+        "layers": config.layers,
+        "attention_heads": config.heads,
+        "ffn_dim": config.feed_forward,
+        "layerdrop": 0.0,
+    }
+    layout = AutoConfig.for_model(
+        # Both are the original Transformer, with sinusoidal positions and one shared embedding.
+        "m2m_100" if config.norm == "before" else "marian",
+        **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
+        vocab_size=len(tokenizer),
+        d_model=config.width,
+        max_position_embeddings=config.max_length + max(map(len, card.prefixes)) + _ROOM_FOR_PREFIX,
+        activation_function="relu",
+        scale_embedding=True,
+        dropout=config.dropout,
+        attention_dropout=0.0,
+        init_std=config.init_std,
+        pad_token_id=tokenizer.pad_token_id,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        forced_eos_token_id=None,
+        decoder_start_token_id=tokenizer.eos_token_id,
+    )
+    return Translator(AutoModelForSeq2SeqLM.from_config(layout), tokenizer, card.searching(config))
+
+
+def pretrained_translator(source: str | Path, directions: list[Direction], config: Config) -> Translator:
+    model, tokenizer = load(source)
+    # T5 states the prefixes that it was trained with, and a run of ours has its own.
+    stated = getattr(model.config, "task_specific_params", None) or {}
+    known = {d: task["prefix"] for d in directions if (task := stated.get("translation_" + "_to_".join(d)))}
+    if (Path(source) / cards.FILE).exists():
+        earlier = Card.load(Path(source))
+        known = dict(zip(earlier.directions, earlier.prefixes, strict=True))
+    prefixes = _prefixes(tokenizer, directions, config.prefix, known)
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    positions = getattr(model.config, "max_position_embeddings", None)
+    max_length = min(config.max_length, positions - _ROOM_FOR_PREFIX) if positions else config.max_length
+    if max_length < config.max_length:
+        log.warning(
+            "%s takes %d tokens, so that replaces --max-length %d", source, max_length, config.max_length
+        )
+    return Translator(model.train(), tokenizer, Card(directions, prefixes, max_length).searching(config))
+
+
+def load(source: str | Path) -> tuple[Any, Any]:
+    hint = "--model takes a sequence-to-sequence model's name on the Hugging Face hub, or its folder"
+    with loading(source, hint):
+        offline = is_at_hand(source)
+        model, report = AutoModelForSeq2SeqLM.from_pretrained(
+            source, dtype=torch.float32, local_files_only=offline, output_loading_info=True
+        )
+        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=offline)
+    if lacking := sorted(report["missing_keys"]):
+        raise InputError(f"{source} has no weights for {len(lacking)} tensors, such as {lacking[0]}")
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{source} has no tokenizer files")
+    if hasattr(tokenizer, "src_lang"):
+        raise InputError(f"{source} marks languages in a way of its own, as mBART and NLLB do: not supported")
+    return model, tokenizer
+
+
+def _prefixes(
+    tokenizer: Any, directions: list[Direction], given: str | None, known: dict[Direction, str]
+) -> list[str]:
+    several = len({target for _, target in directions}) > 1
+    if given is not None:
+        if several and "{tgt}" not in given:
+            raise InputError("with several target languages, --prefix must hold {tgt}")
+        return [given.replace("{src}", source).replace("{tgt}", target) for source, target in directions]
+    tags = {d: f"<2{d[1]}>" if several else "" for d in directions if not known.get(d)}
+    add_tags(tokenizer, [tag for tag in dict.fromkeys(tags.values()) if tag])
+    return [(known | tags)[direction] for direction in directions]

@@ -1,0 +1,29 @@
+"""`samestep pack translation`: aligned and checked pairs as tar shards, for any vocabulary and direction."""
+
+import json
+import logging
+from dataclasses import asdict
+
+from common.data import write_shards
+from common.files.atomic import filled_whole
+from common.runs import write_record
+from recipes.translation.config import PackConfig
+from recipes.translation.data import locate, summarise
+from recipes.translation.splits import PACK_RECORD, Packed, PackedSet
+
+log = logging.getLogger(__name__)
+
+
+def pack(config: PackConfig) -> None:
+    sets, packed = locate(config.data, config.cache_dir, config), []
+    with filled_whole(config.out, last=PACK_RECORD) as folder:
+        for split, some in {"train": sets.train, "val": sets.val, "test": sets.test}.items():
+            for pairs in some:
+                log.info("packing %s: %d pairs", pairs.name, summarise(pairs, config.cache_dir).pairs)
+                records = (dict(zip(pairs.direction, pair, strict=True)) for pair in pairs)
+                samples = ({"json": json.dumps(record, ensure_ascii=False).encode()} for record in records)
+                write_shards(samples, folder / pairs.name, max_rows=200_000)
+                name = pairs.name.rpartition(".")[0] if len(sets.directions) > 1 else pairs.name
+                packed.append(PackedSet(split, name, pairs.direction, pairs.name))
+        write_record(folder / PACK_RECORD, asdict(Packed(packed)))
+    log.info("train on them with --data %s", config.out)

@@ -1,0 +1,133 @@
+"""Streams sentence pairs from two aligned files, a TSV, JSON Lines or shards."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from common.data import TarShards
+from common.errors import InputError
+from common.files.digest import digest_files
+from common.files.lines import read_lines, tsv_rows
+from common.files.tables import table_format
+from recipes.translation.config import Direction
+
+Pair = tuple[str, str]
+
+_NEUTRAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
+
+
+@dataclass(frozen=True)
+class PairSet:
+    name: str
+    direction: Direction
+    paths: tuple[Path, ...]
+    """A source and a target file, or one table, or a folder of shards."""
+
+    def __iter__(self) -> Iterator[Pair]:
+        path = self.paths[0]
+        if len(self.paths) == 2:
+            pairs = _aligned(*self.paths)
+        elif path.is_dir():
+            pairs = _from_shards(path, self.direction)
+        else:
+            pairs = (_from_tsv if table_format(path) == "tsv" else _from_json)(path, self.direction)
+        return ((source.strip(), target.strip()) for source, target in pairs)
+
+    def files_digest(self) -> list[str]:
+        """A table's name may say which column is which."""
+        path = self.paths[0]
+        return [_shards(path).fingerprint if path.is_dir() else digest_files(self.paths), path.name]
+
+
+def is_table(path: Path) -> bool:
+    return table_format(path) in ("tsv", "json")
+
+
+def _aligned(first: Path, second: Path) -> Iterator[Pair]:
+    pairs = zip_longest(read_lines(first), read_lines(second))
+    for both, (source, target) in enumerate(pairs):
+        if source is None or target is None:
+            longer = both + 1 + sum(1 for _ in pairs)
+            counts = (both, longer) if source is None else (longer, both)
+            raise InputError(f"{first} has {counts[0]} lines, but {second} has {counts[1]}")
+        yield source, target
+
+
+def _keys(names: Iterable[str], direction: Direction, path: Path) -> tuple[str, str] | None:
+    """Which of a table's names are the source's and the target's."""
+    spelt = {name.strip().casefold(): name for name in names}
+    neutral = [pair[::-1] if _is_reversed(path, direction) else pair for pair in _NEUTRAL_NAMES]
+    for source, target in ([language.casefold() for language in direction], *neutral):
+        if source in spelt and target in spelt:
+            return spelt[source], spelt[target]
+    return None
+
+
+def _is_reversed(path: Path, direction: Direction) -> bool:
+    """Whether a name such as train.de-en.tsv puts the target first."""
+    return bool(
+        re.search(rf"(?<![a-z]){direction[1]}[-_.2]{direction[0]}(?![a-z])", path.name, re.IGNORECASE)
+    )
+
+
+def _from_json(path: Path, direction: Direction) -> Iterator[Pair]:
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                raise InputError(f"{path}, line {number}: not a JSON object on one line") from None
+            yield _from_record(record, direction, path, f"line {number}")
+
+
+def _from_record(record: Any, direction: Direction, path: Path, where: str) -> Pair:
+    if isinstance(record, dict) and isinstance(record.get("translation"), dict):
+        record = record["translation"]
+    keys = _keys(record, direction, path) if isinstance(record, dict) else None
+    if not keys or not all(isinstance(record[key], str) for key in keys):
+        raise InputError(f"{path}, {where}: expected texts under {direction[0]!r} and {direction[1]!r}")
+    source, target = (record[key].replace("\n", " ") for key in keys)
+    if re.search("[\ud800-\udfff]", source + target):
+        raise InputError(f"{path}, {where}: half of a surrogate pair, which is no character")
+    return source, target
+
+
+def _from_tsv(path: Path, direction: Direction) -> Iterator[Pair]:
+    columns, width = None, 2
+    for number, cells in tsv_rows(path):
+        if not "".join(cells).strip():
+            continue
+        if columns is None:
+            if keys := _keys(cells, direction, path):
+                columns, width = [cells.index(key) for key in keys], len(cells)
+                continue
+            if {cell.strip().casefold() for cell in cells} & {language.casefold() for language in direction}:
+                raise InputError(f"{path}, line {number}: the header {cells} lacks {' or '.join(direction)}")
+            columns = [1, 0] if _is_reversed(path, direction) else [0, 1]
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise InputError(
+                f"{path}, line {number}: {len(cells)} cells, not {width}. A table of more than two columns"
+                f" needs a header with {direction[0]} and {direction[1]}."
+            )
+        yield cells[columns[0]].replace("\n", " "), cells[columns[1]].replace("\n", " ")
+
+
+def _shards(folder: Path) -> TarShards:
+    try:
+        return TarShards(folder)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _from_shards(folder: Path, direction: Direction) -> Iterator[Pair]:
+    shards = _shards(folder)
+    for row in range(len(shards)):
+        try:
+            sample = shards[row]
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        yield _from_record(sample.get("json"), direction, folder, f"row {row}")

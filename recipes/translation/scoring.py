@@ -1,0 +1,62 @@
+"""Corpus BLEU and chrF from sacrebleu, on detokenised text and with every line counted."""
+
+from collections.abc import Iterator
+
+from sacrebleu.metrics import BLEU, CHRF
+
+from common.errors import InputError
+from common.settings import Machine
+from common.training import Exhibit, Listing, Scores, predict_rows
+from common.world import World
+from recipes.translation.loss import row_losses
+from recipes.translation.model import Translator
+from recipes.translation.pairs import PairSet
+from recipes.translation.search import translate
+from recipes.translation.tokens import Collator
+
+METRICS = ("bleu", "chrf", "loss")
+# These are written without spaces, so the usual tokeniser would take a sentence for one word.
+_BLEU_TOKENISERS = {"zh": "zh", "zho": "zh", "ja": "char", "jpn": "char", "th": "char", "tha": "char"}
+
+
+def score(translator: Translator, pairs: PairSet, machine: Machine, world: World) -> Scores:
+    if not (rows := list(pairs)):
+        raise InputError(f"{pairs.paths[0]} is empty")
+    sources, references = (list(side) for side in zip(*rows, strict=True))
+    found = translate(translator, sources, pairs.direction, machine, world)
+
+    language = pairs.direction[1].lower().replace("_", "-").partition("-")[0]
+    judges = {"bleu": BLEU(tokenize=_BLEU_TOKENISERS.get(language, "13a"), force=True), "chrf": CHRF()}
+    metrics = {name: judge.corpus_score(found, [references]).score for name, judge in judges.items()}
+    prefix = translator.card.prefix(pairs.direction)
+    metrics["loss"] = _loss(translator, [prefix + source for source in sources], references, machine, world)
+    return Scores(
+        metrics,
+        [
+            {"source": source, "prediction": guess, "reference": reference}
+            for (source, reference), guess in zip(rows, found, strict=True)
+        ],
+        notes={f"{name}_signature": str(judge.get_signature()) for name, judge in judges.items()},
+        also_as_text=True,
+    )
+
+
+def _loss(
+    translator: Translator, sources: list[str], targets: list[str], machine: Machine, world: World
+) -> float:
+    """For each target token. Of an over-long pair, only the beginning counts here."""
+    tokenizer, most = translator.tokenizer, translator.card.max_length
+    encoded = tokenizer(sources, text_target=targets)
+    rows = [
+        (source[:most], target[:most])
+        for source, target in zip(encoded.input_ids, encoded.labels, strict=True)
+    ]
+    lengths, collate = [max(map(len, row)) for row in rows], Collator(tokenizer.pad_token_id)
+    sums = predict_rows(translator.model, row_losses, rows, machine, world, collate=collate, lengths=lengths)
+    return sum(loss for loss, _ in sums) / sum(tokens for _, tokens in sums)
+
+
+def show(scores: Scores | None) -> Iterator[Exhibit]:
+    if scores:
+        rows = scores.predictions[:: -(-len(scores.predictions) // 12)]
+        yield Listing("Sample translations", list(rows[0]), [list(row.values()) for row in rows])

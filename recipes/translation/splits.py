@@ -1,0 +1,134 @@
+"""Finds the training, validation and test sets of each direction."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from common.errors import InputError
+from common.runs import read_typed_record
+from recipes.translation.config import Direction, ScoredFiles
+from recipes.translation.pairs import PairSet, is_table
+
+PACK_RECORD = "pairs.json"
+_SPLITS = {
+    "train": r"train(ing)?\d*",
+    "val": r"(val|valid|validation|(news)?dev)\d*",
+    "test": r"(news)?te?st\w*",
+}
+
+
+@dataclass(frozen=True)
+class PackedSet:
+    split: str
+    name: str
+    direction: Direction
+    folder: str
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What PACK_RECORD holds."""
+
+    sets: list[PackedSet]
+
+
+def packed_directions(data: Path) -> list[Direction]:
+    return list(dict.fromkeys(packed.direction for packed in _packed_sets(data)))
+
+
+def find_sets(data: Path, split: str, directions: list[Direction], files: ScoredFiles) -> list[PairSet]:
+    """`split` is train, val or test. With several directions, a set's name ends in its own."""
+    if not data.exists():
+        raise InputError(f"{data} does not exist")
+    if named := getattr(files, f"{split}_files"):
+        sets = list(_named(data if data.is_dir() else data.parent, named, directions, split))
+    elif data.is_file():
+        if not is_table(data):
+            raise InputError(
+                f"{data} is not a table (.tsv or .jsonl). For two aligned files, give their folder."
+            )
+        sets = [PairSet(split, direction, (data,)) for direction in directions if split == "train"]
+    else:
+        sets = [found for direction in directions for found in _in_folder(data, split, direction)]
+    if len(directions) > 1:
+        sets = [replace(found, name=f"{found.name}.{'-'.join(found.direction)}") for found in sets]
+    return sets
+
+
+def _named(folder: Path, names: Sequence[str], directions: list[Direction], split: str) -> Iterator[PairSet]:
+    paths = [folder / name if (folder / name).exists() else Path(name) for name in names]
+    number = 0
+    while paths:
+        count, number = 1 if is_table(paths[0]) else 2, number + 1
+        group, paths = tuple(paths[:count]), paths[count:]
+        if len(group) < count or (count == 2 and is_table(group[1])):
+            raise InputError(f"--{split}-files: {group[0]} needs its target file after it")
+        if count == 2 and len(directions) > 1:
+            raise InputError(
+                f"--{split}-files: two files hold one direction. For several, name them train.LANG."
+            )
+        for direction in directions:
+            # Swapping the languages reverses the direction here too, where the names show it.
+            swapped = count == 2 and all(map(_without, map(_stem, group), direction[::-1]))
+            yield PairSet(split + str(number) * (number > 1), direction, group[::-1] if swapped else group)
+
+
+def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairSet]:
+    if (folder / PACK_RECORD).exists():
+        # Where both directions are packed, they are the same pairs.
+        mine = [packed for packed in _packed_sets(folder) if packed.split == split]
+        exact = [packed for packed in mine if packed.direction == direction]
+        for packed in exact or [packed for packed in mine if packed.direction == direction[::-1]]:
+            yield PairSet(packed.name, direction, (folder / Path(packed.folder).name,))
+        return
+    paths = [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
+    paths = [path for path in paths if _may_hold(path, direction)]
+    sources, targets = (_by_name([p for p in paths if not is_table(p)], language) for language in direction)
+    for name in sources | targets:
+        if name in sources and name in targets:
+            yield PairSet(name, direction, (sources[name], targets[name]))
+        elif not any(
+            name == _stem(other).rpartition(".")[0] for other in set(paths) - {(sources | targets)[name]}
+        ):
+            raise InputError(f"{(sources | targets)[name]} has no file of the other language beside it")
+    for name, path in _by_name([path for path in paths if is_table(path)], None).items():
+        if name in sources and name in targets:
+            raise InputError(f"{folder} has {name} both as {path.name} and as {sources[name].name}; keep one")
+        yield PairSet(name, direction, (path,))
+
+
+def _packed_sets(folder: Path) -> list[PackedSet]:
+    return read_typed_record(folder / PACK_RECORD, Packed).sets if (folder / PACK_RECORD).exists() else []
+
+
+def _by_name(paths: list[Path], language: str | None) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in paths:
+        name = _without(_stem(path), language) if language else _stem(path)
+        if name and found.setdefault(name, path) != path:
+            raise InputError(f"{found[name]} and {path.name} are the same set; keep one")
+    return found
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"(\.(txt|tsv|jsonl|ndjson|json))?(\.gz)?$", "", path.name, flags=re.IGNORECASE)
+
+
+def _without(stem: str, language: str) -> str | None:
+    """`train` of train.en or en-train. None if the name is not of this language."""
+    found = re.fullmatch(rf"(.+)[._-]{language}|{language}[._-](.+)", stem, re.IGNORECASE)
+    return found and (found[1] or found[2])
+
+
+def _may_hold(path: Path, direction: Direction) -> bool:
+    """Not if its name states another pair, as train.en-fr.en does for English to German."""
+    stated = re.search(r"(?:^|[._])([a-z]{2})-([a-z]{2})(?:[._]|$)", _stem(path))
+    return not stated or set(stated.groups()) == set(direction) or f"{stated[1]}-{stated[2]}" in direction
+
+
+def _split_of(path: Path) -> str | None:
+    words = re.split(r"[._\s-]+", _stem(path).lower())
+    return next(
+        (split for word in words for split, form in _SPLITS.items() if re.fullmatch(form, word)), None
+    )

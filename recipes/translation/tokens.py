@@ -1,0 +1,118 @@
+"""Training pairs as token ids in a memory-mapped cache, cleaned on the way in; and their batches."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.files.ragged import Ragged, write_ragged
+from recipes.translation.config import Config
+from recipes.translation.pairs import PairSet
+
+log = logging.getLogger(__name__)
+
+IGNORED = -100
+_CHUNK = 2000
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """Lengths count a text's own subwords, without the prefix and the end token."""
+
+    min_length: int
+    max_length: int
+    max_difference: int | None
+    max_ratio: float | None
+
+    @classmethod
+    def of(cls, config: Config, max_length: int) -> "Cleaning":
+        return cls(config.min_length, max_length, config.max_difference, config.max_ratio)
+
+    def broken_rule(self, source: int, target: int) -> str | None:
+        short, long = sorted((source, target))
+        if short < self.min_length:
+            return f"--min-length {self.min_length}"
+        if long > self.max_length:
+            return f"--max-length {self.max_length}"
+        if self.max_difference is not None and long - short > self.max_difference:
+            return f"--max-difference {self.max_difference}"
+        if self.max_ratio and long > self.max_ratio * max(short, 1):
+            return f"--max-ratio {self.max_ratio:g}"
+        return None
+
+
+def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning, folder: Path) -> None:
+    """Sources and targets take turns in one file, so that one pass writes both."""
+    counts: Counter[str] = Counter()
+    added = len(tokenizer(prefix.rstrip()).input_ids), len(tokenizer(text_target="").input_ids)
+    unknown, with_unknown = tokenizer.unk_token_id, 0
+
+    def kept() -> Iterator[list[int]]:
+        nonlocal with_unknown
+        stream = iter(pairs)
+        while chunk := list(islice(stream, _CHUNK)):
+            encoded = tokenizer(
+                [prefix + source for source, _ in chunk],
+                text_target=[target for _, target in chunk],
+                return_attention_mask=False,
+            )
+            for texts, source, target in zip(chunk, encoded.input_ids, encoded.labels, strict=True):
+                # After a prefix, a space alone may be a token.
+                rule = cleaning.broken_rule((len(source) - added[0]) * bool(texts[0]), len(target) - added[1])
+                counts[rule or "kept"] += 1
+                if not rule:
+                    with_unknown += unknown in source or unknown in target
+                    yield from (source, target)
+
+    write_ragged(folder / "ids", kept(), np.uint16 if len(tokenizer) <= 2**16 else np.int32)
+    (folder / "counts.json").write_text(json.dumps({"kept": 0} | counts))
+    if with_unknown:
+        log.warning("%s: %d pairs hold characters that the vocabulary lacks", pairs.name, with_unknown)
+
+
+class TokenPairs:
+    def __init__(self, folder: Path) -> None:
+        self._ids = Ragged(folder / "ids")
+        self.counts: dict[str, int] = json.loads((folder / "counts.json").read_text())
+        """The pairs that were kept, and those that each rule dropped."""
+
+    def __len__(self) -> int:
+        return len(self._ids) // 2
+
+    def __getitem__(self, row: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        return self._ids[2 * row], self._ids[2 * row + 1]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self._ids.lengths.reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Collator:
+    pad: int
+
+    def __call__(self, rows: Sequence[tuple[Any, Any]]) -> dict[str, Tensor]:
+        sources, labels = (_padded(side) for side in zip(*rows, strict=True))
+        return {
+            "input_ids": sources.masked_fill(sources == IGNORED, self.pad),
+            "attention_mask": (sources != IGNORED).long(),
+            "labels": labels,
+            # Found here, since on a GPU it would mean a wait.
+            "real": (labels.flatten() != IGNORED).nonzero()[:, 0],
+        }
+
+
+def _padded(rows: Sequence[Any]) -> Tensor:
+    padded = np.full((len(rows), max(map(len, rows))), IGNORED)
+    for place, row in enumerate(rows):
+        padded[place, : len(row)] = row
+    return torch.from_numpy(padded)

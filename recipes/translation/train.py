@@ -1,0 +1,69 @@
+"""Trains a translator: `launch/train.sh translation --data multi30k --src en --tgt de`."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from common.cli import train_as_script
+from common.data import Purpose, key, seed_generators
+from common.errors import InputError, suggest
+from common.files import pretrained
+from common.runs import model_folder
+from common.training import Objective, Task, Validation, train
+from common.world import World
+from recipes.translation import data, vocabulary
+from recipes.translation.config import Config
+from recipes.translation.loss import loss_sum
+from recipes.translation.model import new_translator, pretrained_translator
+from recipes.translation.scoring import METRICS, score, show
+from recipes.translation.tokens import Collator
+
+
+def main(config: Config, world: World) -> None:
+    """Every rank runs this from top to bottom, and none needs to know which rank it is."""
+    metric = config.metric or "bleu"
+    if metric not in METRICS:
+        raise InputError(f"--metric: there is no {metric!r}. {suggest(metric, METRICS)}")
+    sets = data.locate(config.data, config.cache_dir, config)
+    summaries = {
+        pairs: data.summarise(pairs, config.cache_dir) for pairs in sets.train + sets.val + sets.test
+    }
+    inputs = {f"the set {pairs.name}": summary.digest for pairs, summary in summaries.items()}
+
+    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    if source := model_folder(config.init_from) if config.init_from else config.model:
+        translator = pretrained_translator(source, sets.directions, config)
+        inputs["the model (--model or --init-from)"] = pretrained.identity(source)
+    elif config.tokenizer:
+        translator = new_translator(vocabulary.given_vocabulary(config.tokenizer), sets.directions, config)
+    else:
+        translator = new_translator(data.learnt_vocabulary(sets, summaries, config), sets.directions, config)
+    tokenizer = translator.tokenizer
+    training = data.tokenised(sets, summaries, tokenizer, translator.card, config)
+
+    def sums(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"loss": loss_sum(model, batch, config.label_smoothing)}
+
+    names = [pairs.name for pairs in sets.val]
+    task = Task(
+        recipe=__package__,
+        inputs=inputs | {"the vocabulary": vocabulary.identity(tokenizer)},
+        dataset=training.dataset,
+        collate=Collator(tokenizer.pad_token_id),
+        lengths=training.lengths,
+        weights=training.weights,
+        # The step divides by the target tokens of all ranks, so a long sentence counts for more.
+        objective=Objective(sums, counts={"loss": lambda batch: len(batch["real"])}),
+        evaluations={
+            pairs.name: partial(score, translator, pairs, config, world) for pairs in sets.val + sets.test
+        },
+        validation=Validation(names[0], metric, metric == "loss", others=names[1:]) if names else None,
+        export=translator.save,
+        show=show,
+    )
+    train(translator.model, task, config, world)
+
+
+if __name__ == "__main__":
+    train_as_script(__package__)

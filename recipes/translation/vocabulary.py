@@ -1,0 +1,84 @@
+"""The joint subword vocabulary, learnt once or given."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from common.errors import InputError
+from common.files.digest import digest_value
+from common.files.pretrained import is_at_hand, loading
+
+PAD, END = "<pad>", "</s>"
+
+
+def learn_vocabulary(texts: Iterable[str], size: int, folder: Path) -> None:
+    """Byte-pair merges over UTF-8 bytes, so that no character is unknown. Equal texts give equal merges."""
+    tokenizer = Tokenizer(models.BPE())
+    # So that the first word is spelt like any other.
+    tokenizer.normalizer = normalizers.Prepend(" ")
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=[PAD, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    _for_translation(tokenizer, PAD, END).save_pretrained(folder)
+
+
+def given_vocabulary(source: str) -> Any:
+    """For a new Transformer, which needs a padding token, and an end token after every text."""
+    with loading(source, "--tokenizer takes a name on the Hugging Face hub, a folder, or a tokenizer.json"):
+        if Path(source).is_file():
+            return _for_translation(Tokenizer.from_file(source), PAD, END)
+        given = AutoTokenizer.from_pretrained(
+            source, local_files_only=is_at_hand(source, "tokenizer_config.json")
+        )
+        backend = given.backend_tokenizer
+    if len(given) <= len(given.all_special_tokens):
+        raise InputError(f"{source} has no tokenizer files")
+    end = given.eos_token or given.sep_token or END
+    return _for_translation(backend, given.pad_token if given.pad_token not in (None, end) else PAD, end)
+
+
+def _for_translation(tokenizer: Any, pad: str, end: str) -> Any:
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.add_special_tokens([pad, end])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"$A {end}", special_tokens=[(end, tokenizer.token_to_id(end))]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=pad,
+        eos_token=end,
+        unk_token=getattr(tokenizer.model, "unk_token", None)
+        or ("<unk>" if tokenizer.token_to_id("<unk>") else None),
+        split_special_tokens=True,  # A text may well hold "</s>".
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def add_tags(tokenizer: Any, tags: Sequence[str]) -> None:
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
+
+
+def identity(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return digest_value(backend.to_str() if backend else tokenizer.get_vocab())

@@ -1,0 +1,123 @@
+import gzip
+import hashlib
+import struct
+
+import numpy as np
+import pytest
+from torchvision.datasets import MNIST
+
+from common.errors import InputError
+from common.files.idx import read_idx
+from common.settings import EvalSettings, PredictSettings
+from recipes.mnist.predict import evaluate, predict
+from support import (
+    CPU,
+    EXACT,
+    SHARED,
+    lines,
+    needs_shared,
+    on_ranks,
+    results,
+    serving,
+    train_recipe,
+    weights_hash,
+)
+
+
+def idx(values):
+    return (
+        struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape) + values.astype("u1").tobytes()
+    )
+
+
+def write_stripes(folder, ending="", side=9):
+    """The label is the row that is lit."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, count in (("train", 60), ("t10k", 7)):
+        labels = np.arange(count) % 3
+        images = np.eye(side)[labels * 3][:, :, None].repeat(side, 2) * 255
+        for name, values in ((f"{split}-images-idx3-ubyte", images), (f"{split}-labels-idx1-ubyte", labels)):
+            (folder / (name + ending)).write_bytes(gzip.compress(idx(values)) if ending else idx(values))
+    return folder
+
+
+def train(data, out, *flags):
+    train_recipe("mnist", ["--data", data, "--out", out, "--global-batch", 10, "--epochs", 3, *flags])
+    return out
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return train(write_stripes(tmp_path_factory.mktemp("stripes")), tmp_path_factory.mktemp("run"))
+
+
+def test_without_data_it_learns_the_bundled_digits(tmp_path):
+    train_recipe("mnist", ["--out", tmp_path, "--epochs", 3])
+    assert results(tmp_path)["eval"]["count"] == 297 and results(tmp_path)["eval"]["accuracy"] > 0.85
+
+
+def test_gzipped_files_in_torchvisions_layout_give_the_same_run(run, tmp_path):
+    write_stripes(tmp_path / "data/MNIST/raw", ".gz")
+    assert weights_hash(train(tmp_path / "data", tmp_path / "run")) == weights_hash(run)
+
+
+def test_eval_and_predict(run, tmp_path):
+    data = write_stripes(tmp_path)
+    evaluate(run / "final", EvalSettings(data=data, out=tmp_path / "scores"), CPU)
+    assert results(tmp_path / "scores")["eval"] == {"count": 7, "accuracy": 1}
+    output = tmp_path / "new/out.jsonl"
+    predict(run / "final", PredictSettings(input=data / "t10k-images-idx3-ubyte", output=output), CPU)
+    assert [row["prediction"] for row in lines(output)] == [0, 1, 2, 0, 1, 2, 0]
+    with pytest.raises(InputError, match=r"takes images of \[9, 9\] pixels, not \[12, 12\]"):
+        evaluate(run / "final", EvalSettings(data=write_stripes(tmp_path, side=12)), CPU)
+
+
+def test_exact_on_one_and_two_ranks_from_synthetic_data(tmp_path):
+    for size in (1, 2):
+        flags = ["--data", "synthetic", "--max-steps", 3, "--out", tmp_path / str(size), *EXACT]
+        on_ranks(size, train_recipe, "mnist", flags)
+    assert weights_hash(tmp_path / "1") == weights_hash(tmp_path / "2")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "train-images-idx3-ubyte",
+            idx(np.zeros((60, 9, 9)))[:-1],
+            "should hold 60 x 9 x 9 bytes, but has 4859",
+        ),
+        ("train-images-idx3-ubyte", b"<html>", "is not an IDX file"),
+        ("train-labels-idx1-ubyte", idx(np.zeros(59)), "60 train images, but 59 labels"),
+        ("t10k-labels-idx1-ubyte", idx(np.full(7, 3)), "a label 3, but only 3 classes"),
+    ],
+    ids=["cut", "html", "count", "label"],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    (write_stripes(tmp_path / "data") / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        train(tmp_path / "data", tmp_path / "run")
+
+
+def test_a_named_set_is_downloaded_once_and_offline_the_error_says_what_to_fetch(run, tmp_path, monkeypatch):
+    files = sorted(write_stripes(tmp_path / "site", ".gz").iterdir())
+    monkeypatch.setattr(
+        MNIST, "resources", [(f.name, hashlib.md5(f.read_bytes()).hexdigest()) for f in files]
+    )
+    with serving(tmp_path / "site") as (address, asked):
+        monkeypatch.setattr(MNIST, "mirrors", [address])
+        assert weights_hash(train("mnist", tmp_path / "run", "--cache-dir", tmp_path / "a")) == weights_hash(
+            run
+        )
+    assert asked
+    train("mnist", tmp_path / "run", "--cache-dir", tmp_path / "a")
+    with pytest.raises(InputError, match=r"fetch t10k-images.* MNIST/raw under .*b/downloads/mnist"):
+        train("mnist", tmp_path / "run", "--cache-dir", tmp_path / "b")
+    with pytest.raises(InputError, match="Did you mean 'fashion-mnist'"):
+        train("fashionmnist", tmp_path / "run")
+
+
+@needs_shared
+def test_mnists_own_labels():
+    labels = read_idx(SHARED / "mnist/mnist-t10k/t10k-labels-idx1-ubyte.gz", 1)
+    assert (len(labels), labels[:5].tolist()) == (10_000, [7, 2, 1, 0, 4])
