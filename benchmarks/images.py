@@ -1,9 +1,8 @@
-"""Training images a core-second, beside the usual pipelines: `python benchmarks/images.py FOLDER_OF_CLASSES`.
+"""Training images a core-second, beside the usual pipelines: `python -m benchmarks.images FOLDER_OF_CLASSES`.
 
 Each pipeline reads, decodes, crops to 224, flips and collates batches of 25 on one thread. They take turns.
 """
 
-import statistics
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
+from benchmarks.turns import compare
 from common.data import Phase, Plan, ShareLoader
 from recipes.imagenet import views
 from recipes.imagenet.card import Card
@@ -81,11 +81,7 @@ def rate(pipeline: Pipeline, turn: int) -> float:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        all_of_them = pipelines(Path(sys.argv[1]), Path(scratch))
-        rounds = [[rate(pipeline, turn) for pipeline in all_of_them.values()] for turn in range(ROUNDS)]
-    for place, name in enumerate(all_of_them):
-        ratios = [rates[place] / rates[0] for rates in rounds]
-        print(
-            f"{name:32}{statistics.median(rates[place] for rates in rounds):5.0f} images a core-second,"
-            f" {statistics.median(ratios):.2f} times the first ({min(ratios):.2f} to {max(ratios):.2f})"
+        contenders = pipelines(Path(sys.argv[1]), Path(scratch))
+        compare(
+            {name: partial(rate, each) for name, each in contenders.items()}, ROUNDS, "images a core-second"
         )

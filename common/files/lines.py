@@ -65,13 +65,16 @@ def _quoted_rows(path: Path) -> Iterator[tuple[int, list[str], str]]:
 def _is_from_spreadsheet(path: Path) -> bool:
     """It quotes all cells, or just those that need it. So writing the cells again must give the file."""
     rules = ["", '["\t\n]', '["\t\n,]', '["\t\n;]', '["\t\n,;]']
-    some_need_it = False
+    some_need_it, width = False, 0
     try:
         for _, cells, written in _quoted_rows(path):
             if '"' in written or ("" in rules and written.strip()):
                 rules = [rule for rule in rules if _written(cells, rule) == written]
                 some_need_it |= any(re.search('["\t\n]', cell) for cell in cells)
-            if not rules:
+            # If each line has the cells of a whole row, two stray quotes have paired up across them.
+            width = width or max(2, len(cells))
+            tabs = {line.count("\t") for line in written.splitlines()}
+            if not rules or (written.count("\n") > 1 and tabs == {width - 1}):
                 return False
     except csv.Error:
         return False

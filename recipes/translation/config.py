@@ -186,11 +186,12 @@ def laptop() -> Config:
         init_std=0.05,
         lr=3e-3,
         betas=(0.9, 0.98),
+        dropout=0.05,
         warmup=0.1,
-        epochs=8,
+        epochs=5,
         max_tokens=1024,
         group_by_length=True,
-        eval_every=1000,
+        eval_every=2500,
     )
 
 

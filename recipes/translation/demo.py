@@ -6,7 +6,7 @@ from pathlib import Path
 from common.files.cache import cached
 from common.files.digest import digest_file
 
-_SIZES = {"train": 4000, "val": 200, "test": 200}
+_SIZES = {"train": 6000, "val": 200, "test": 200}
 
 
 def _pairs(text: str) -> list[list[str]]:

@@ -1,10 +1,13 @@
+import io
 import random
 import time
+import wave
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -13,7 +16,7 @@ from common import launched
 from common.cli import train_as_script
 from common.data import Purpose, key, seed_generators
 from common.errors import InputError
-from common.training import Objective, Scores, Task, Validation, predict_rows, train
+from common.training import Listing, Objective, Picture, Scores, Sound, Task, Validation, predict_rows, train
 
 
 class Sequences:
@@ -83,6 +86,16 @@ def classify(model, batch):
     return zip(batch["rows"].tolist(), model(batch)[1].argmax(1).tolist(), strict=True)
 
 
+def show(scores):
+    yield Listing("Guesses", ["row", "guess"], [list(row.values()) for row in scores.predictions[:3]])
+    Image.new("RGB", (4, 4)).save(png := io.BytesIO(), "png")
+    yield Picture("A picture: of <nothing>", png.getvalue())
+    with wave.open(wav := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(800))
+    yield Sound("A sound", wav.getvalue())
+
+
 def main(config, world):
     model, scripted = make_model(config), iter(config.scripted_scores)
     dataset, plain = Sequences(config, config.noise), Sequences(replace(config, unreadable_row=None), False)
@@ -109,6 +122,7 @@ def main(config, world):
         evaluations={"dev": validate},
         validation=Validation("dev", config.metric or "accuracy"),
         export=export,
+        show=show,
     )
     return train(model, task, config, world)
 

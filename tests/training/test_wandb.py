@@ -16,6 +16,8 @@ def test_there_is_one_wandb_run_from_rank_0_and_a_resume_keeps_its_id(tmp_path):
     assert all(word in first.read_bytes() for word in (b"trials", b"global_batch", b"grad_norm"))
     run(*command, env=variables)
     assert [path.name for path in out.glob("wandb/offline-run-*/*.wandb")] == [first.name] * 2
+    media = out.glob("wandb/offline-run-*/files/media/*/*")
+    assert sorted(path.parent.name for path in media) == ["audio", "images", "table"]
 
 
 @pytest.mark.parametrize(

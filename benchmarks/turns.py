@@ -1,0 +1,15 @@
+"""Runs contenders in turn, so that a machine's moods strike all alike, and prints their rates and ratios."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+
+def compare(contenders: Mapping[str, Callable[[int], float]], rounds: int, unit: str) -> None:
+    """Each contender is given the round's number, and returns its rate."""
+    table = [[measure(number) for measure in contenders.values()] for number in range(rounds)]
+    for place, name in enumerate(contenders):
+        ratios = [rates[place] / rates[0] for rates in table]
+        print(
+            f"{name:40}{statistics.median(rates[place] for rates in table):7.0f} {unit},"
+            f" {statistics.median(ratios):.2f} times the first ({min(ratios):.2f} to {max(ratios):.2f})"
+        )

@@ -1,0 +1,186 @@
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.cli.options import training_settings
+from common.errors import InputError
+from recipes.tacotron2 import english, mels
+from recipes.tacotron2.audio import log_mel, mel_of_file, read_sound
+from recipes.tacotron2.card import normalised
+from recipes.tacotron2.config import Audio
+from recipes.tacotron2.data import load_corpus
+from recipes.tacotron2.lists import read_list
+from recipes.tacotron2.vocoder import griffin_lim
+from support import SHARED, needs_shared
+from toy.voices import SMALL, tones, write_voices
+
+SOUND = (tones("abcdefabc", 22_050) + np.random.default_rng(0).normal(0, 0.01, 12_699)).astype(np.float32)
+
+
+def corpus(data, *flags):
+    return load_corpus(
+        training_settings("recipes.tacotron2", list(map(str, [*SMALL, "--data", data, *flags])))
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("Mr. and Mrs Müller, Jr., at St. Paul\u2019s", "mister and missus muller, junior, at saint paul's"),
+        (
+            "1,234 or 3.05, 007",
+            "one thousand two hundred and thirty-four or three point zero five, zero zero seven",
+        ),
+        (
+            "$1, $2.50, £0.01, €1.5 million",
+            "one dollar, two dollars fifty cents, one penny, one point five million euros",
+        ),
+        ("the 21st, 2nd & 100th", "the twenty-first, second and one hundredth"),
+        (
+            "In 1963, the 1840s, 2005.",
+            "in nineteen sixty-three, the eighteen forties, two thousand and five.",
+        ),
+        ("-5% at 9:05, No. 7, B12", "minus five percent at nine oh five, number seven, b twelve"),
+        ("1½ or .38", "one and one half or zero point three eight"),
+    ],
+)
+def test_english_is_spelt_out(written, read):
+    assert normalised(written, "english") == read
+
+
+@given(st.text("0123456789$,.:- stx\u0663\u2044", max_size=30))
+def test_no_digit_is_left_unspoken(text):
+    assert not any(map(str.isdigit, english.spoken(text)))
+
+
+def test_the_mels_are_librosas():
+    import librosa.filters
+
+    filters = librosa.filters.mel(sr=22_050, n_fft=1024, n_mels=80, fmin=0, fmax=8000)
+    theirs = filters @ np.abs(librosa.stft(SOUND, n_fft=1024, hop_length=256, pad_mode="reflect"))
+    np.testing.assert_allclose(log_mel(SOUND, Audio()), np.log(theirs.clip(1e-5)).T, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype", "channels", "rate"),
+    [
+        ("WAV", "PCM_16", 1, 22_050),
+        ("WAV", "PCM_24", 2, 22_050),
+        ("WAV", "PCM_32", 1, 48_000),
+        ("WAV", "FLOAT", 2, 44_100),
+        ("FLAC", "PCM_16", 2, 32_000),
+    ],
+)
+def test_one_sound_in_any_format_gives_matching_mels(tmp_path, kind, subtype, channels, rate):
+    samples = soxr.resample(SOUND, 22_050, rate)[:, None].repeat(channels, 1)
+    soundfile.write(tmp_path / "a.wav", samples, rate, subtype, format=kind)
+    assert np.abs(mel_of_file(tmp_path / "a.wav", Audio()) - log_mel(SOUND, Audio())).mean() < 0.01
+
+
+def test_silence_is_trimmed_at_the_ends_only(tmp_path):
+    gap = np.zeros(22_050)
+    soundfile.write(tmp_path / "a.wav", np.concatenate([gap, SOUND, gap, SOUND, gap]), 22_050)
+    for trim_db, gaps in ((40, 1), (0, 3)):
+        frames = len(mel_of_file(tmp_path / "a.wav", Audio(trim_db=trim_db)))
+        assert frames == pytest.approx((2 * len(SOUND) + gaps * 22_050) / 256, abs=5)
+
+
+def test_griffin_lim_gives_a_sound_with_those_mels():
+    mel = log_mel(SOUND, Audio())
+    assert np.abs(log_mel(griffin_lim(mel, Audio()), Audio())[: len(mel)] - mel).mean() < 0.25
+    assert len(griffin_lim(mel[:1], Audio())) == 256
+
+
+def test_unusable_recordings_are_all_named_before_training(tmp_path):
+    wavs = write_voices(tmp_path) / "wavs"
+    soundfile.write(wavs / "1.wav", np.zeros(0), 8000)
+    soundfile.write(wavs / "2.wav", np.zeros(8000), 8000)
+    soundfile.write(wavs / "3.wav", np.column_stack([SOUND, -SOUND]), 8000)
+    soundfile.write(wavs / "4.wav", SOUND * 32768, 8000, "FLOAT")
+    (wavs / "5.wav").write_bytes((wavs / "5.wav").read_bytes()[:1500])
+    (wavs / "6.wav").write_bytes(b"")
+    faults = [
+        "is empty",
+        "is silent",
+        "has channels that cancel",
+        "has samples of",
+        "is cut short",
+        "is not readable",
+    ]
+    with pytest.raises(
+        InputError, match="(?s)" + ".*".join(f"{n}.wav {text}" for n, text in enumerate(faults, 1))
+    ):
+        corpus(tmp_path)
+    (wavs / "7.wav").unlink()
+    with pytest.raises(InputError, match="line 8: there is no recording '7'"):
+        corpus(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('0|"5 a|"five a\n1|b|\n', [('"five a', ""), ("b", "")]),
+        ("wavs/0.wav|a b\r\n\r\nDUMMY/1.wav| b \r\n", [("a b", ""), ("b", "")]),
+        ("wavs\\0.wav|a|ann\n1.wav|b|7\n", [("a", "ann"), ("b", "7")]),
+        ("audio_file|text|speaker_name\n0|a|ann\n1|b|bo\n", [("a", "ann"), ("b", "bo")]),
+        ("0.wav|a|ann\n1.wav|b\n", r"line 2: expected path\|text\|speaker"),
+        ("0.wav|a\n1.wav| \n", "line 2: the text is empty"),
+        ("0|a b|ann\n1|b a|bo\n" * 2, "these look like speakers"),
+        ("0.wav,a\n", "line 1: expected path"),
+    ],
+)
+def test_lists(tmp_path, text, expected):
+    (path := write_voices(tmp_path, 2) / "list.txt").write_text(text, newline="")
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read_list(path)
+    else:
+        assert [(entry.text, entry.speaker) for entry in read_list(path)] == expected
+        assert [entry.path for entry in read_list(path)] == [tmp_path / f"wavs/{n}.wav" for n in (0, 1)]
+
+
+def test_validation_is_held_out_by_seed_or_by_list_and_never_trained_on(tmp_path):
+    write_voices(tmp_path)
+    _, train, val = corpus(tmp_path, "--holdout", 0.25)
+    assert (len(train), len(val), len({*train.labels, *val.labels})) == (18, 6, 24)
+    assert corpus(tmp_path, "--holdout", 0.25, "--seed", 1)[2].labels == val.labels
+    assert corpus(tmp_path, "--holdout", 0.25, "--split-seed", 1)[2].labels != val.labels
+    (tmp_path / "val.txt").write_text("wavs/3.wav|abc\n")
+    _, train, val = corpus(tmp_path)
+    assert len(train) == 23 and "3.wav" not in dict(train.labels) and val.labels == [("3.wav", "abc")]
+
+
+def test_long_recordings_and_unknown_characters_are_reported(tmp_path, caplog):
+    write_voices(tmp_path, letters="abcd\u0436")
+    card, train, _ = corpus(tmp_path, "--max-seconds", 0.29)
+    assert "--max-seconds 0.29 drops" in caplog.text and train.frames.max() <= 17
+    assert "'\u0436' is not in the alphabet" in caplog.text and "metadata.csv, line" in caplog.text
+    assert corpus(tmp_path, "--text", "plain")[0].alphabet == " abcd\u0436"
+    with pytest.raises(InputError, match=r"here: .* no letter .* --text plain"):
+        card.encode(["\u0436!"], ["here"])
+
+
+def test_mels_are_computed_once_for_their_settings_and_known_by_content(tmp_path, monkeypatch):
+    digest = corpus(write_voices(tmp_path / "a", 4))[1].digest
+    assert corpus(shutil.copytree(tmp_path / "a", tmp_path / "b"))[1].digest == digest
+    computed = []
+    monkeypatch.setattr(mels, "mel_of_file", lambda *given: computed.append(given) or mel_of_file(*given))
+    corpus(tmp_path / "a", "--lr", 1)
+    assert not computed
+    assert corpus(tmp_path / "a", "--bands", 12)[1][0][2].shape[1] == 12 and len(computed) == 4
+    for path in (tmp_path / "a/wavs").iterdir():
+        soundfile.write(path, tones("ab"), 8000)
+    assert corpus(tmp_path / "a")[1].digest != digest
+
+
+@needs_shared
+def test_ljspeech():
+    recordings = read_list(SHARED / "tts/ljspeech-85/metadata.csv")
+    assert len(recordings) == 85 and len(read_sound(recordings[0].path, 22_050)) == 212_893
+    for line in (SHARED / "tts/ljspeech-transcripts/metadata.csv").read_text().splitlines():
+        assert set(normalised(line.split("|")[2], "english")) <= set(english.ALPHABET), line

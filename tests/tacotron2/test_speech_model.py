@@ -1,0 +1,124 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from benchmarks.plain_decoder import PlainDecoder
+from recipes.tacotron2 import english, loss
+from recipes.tacotron2.card import Card
+from recipes.tacotron2.config import Audio, Layout
+from recipes.tacotron2.data import collate
+from recipes.tacotron2.decoder import Decoder
+from recipes.tacotron2.layers import MaskedBatchNorm
+from recipes.tacotron2.model import Tacotron2, within
+from recipes.tacotron2.scoring import alignment_score
+from recipes.tacotron2.train import objective
+
+WIDTHS = ("encoder_width", "attention_width", "prenet_width", "decoder_width", "postnet_width")
+CARD = Card(
+    audio=Audio(bands=6),
+    layout=Layout(**dict(zip(WIDTHS, (8, 5, 7, 9, 4), strict=True)), location_filters=3, frames_per_step=3),
+    text="english",
+    alphabet=english.ALPHABET,
+    speakers=["a", "b"],
+    slowest_pace=4,
+    mel_loss="mse",
+    stop_weight=8,
+)
+
+
+@pytest.fixture(autouse=True)
+def without_dropout(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(functional, "dropout", lambda values, *_, **__: values)
+
+
+def some_rows():
+    generator = np.random.default_rng(0)
+    sizes = [(5, 13), (2, 4), (7, 9)]
+    return [
+        (generator.integers(2, 30, n), n % 2, generator.normal(-5, 2, (m, 6)).astype("f4")) for n, m in sizes
+    ]
+
+
+def test_the_papers_size():
+    with torch.device("meta"):
+        model = Tacotron2(replace(CARD, audio=Audio(), layout=Layout()))
+    assert 28.0e6 < sum(parameter.numel() for parameter in model.parameters()) < 28.4e6
+
+
+def test_the_hoisted_decoder_gives_the_plain_loops_values_and_gradients():
+    ours = Decoder(CARD.layout, 6)
+    plain, memory = PlainDecoder(copy.deepcopy(ours)), torch.randn(3, 20, 8, requires_grad=True)
+    given = memory, within(torch.tensor([20, 3, 11]), 20), torch.randn(3, 17, 6)
+    outputs, memory_gradients = [], []
+    for decoder in (ours, plain):
+        outputs.append(decoder(*given))
+        sum(output.square().sum() for output in outputs[-1]).backward()
+        memory_gradients.append(memory.grad)
+        memory.grad = None
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*memory_gradients)
+    recurrence = torch.cat([plain.first.weight_ih.grad[:, 7:], plain.first.weight_hh.grad], 1)
+    torch.testing.assert_close(ours.recurrence.weight.grad, recurrence)
+    for name, parameter in plain.layers.named_parameters():
+        if parameter.requires_grad:
+            torch.testing.assert_close(ours.get_parameter(name).grad, parameter.grad)
+
+
+@torch.no_grad()
+def test_generating_is_training_on_its_own_frames():
+    decoder, memory, is_letter = (
+        Decoder(CARD.layout, 6),
+        torch.randn(2, 9, 8),
+        within(torch.tensor([9, 4]), 9),
+    )
+    decoder.stop.bias.fill_(-9)
+    frames, attention, steps, stopped = decoder.generate(memory, is_letter, torch.tensor([5, 2]))
+    assert (steps.tolist(), stopped.tolist()) == ([5, 2], [False, False])
+    torch.testing.assert_close(decoder(memory, is_letter, frames)[::2], (frames, attention))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_more_padding_changes_no_loss(training):
+    model, batch = Tacotron2(CARD).train(training), collate(some_rows())
+    nn.init.ones_(model.postnet.norms[-1].weight)
+    padded = batch._replace(
+        letters=functional.pad(batch.letters, (0, 6)), mels=functional.pad(batch.mels, (0, 0, 0, 11), value=7)
+    )
+    terms = objective(CARD, 1.0)
+    torch.testing.assert_close(terms.sums(model, batch), terms.sums(model, padded))
+    assert {name: count(padded) for name, count in terms.counts.items()} == {
+        "mel": 26,
+        "stop": 10,
+        "attention": 10,
+    }
+
+
+def test_each_row_has_one_stop_target_which_weighs_more():
+    batch = collate(some_rows())
+    stops = torch.zeros(3, 5, requires_grad=True)
+    loss.stop_sums(Tacotron2(CARD)(batch)._replace(stops=stops), batch, CARD).sum().backward()
+    assert (2 * stops.grad).tolist() == [[1, 1, 1, 1, -8], [1, -8, 0, 0, 0], [1, 1, -8, 0, 0]]
+
+
+def test_masked_batch_norm_is_torchs_on_the_real_positions():
+    ours, theirs, values = MaskedBatchNorm(4), nn.BatchNorm1d(4), torch.randn(3, 4, 6)
+    real = within(torch.tensor([6, 2, 3]), 6)
+    torch.testing.assert_close(
+        ours(values, real[:, None].float()).transpose(1, 2)[real], theirs(values.transpose(1, 2)[real])
+    )
+    torch.testing.assert_close(
+        (ours.running_mean, ours.running_var), (theirs.running_mean, theirs.running_var)
+    )
+
+
+def test_only_attention_that_reads_the_text_in_order_scores_high():
+    diagonal = np.eye(30, dtype=np.float32).repeat(2, 0)
+    assert alignment_score(diagonal) == 1
+    for wrong in (diagonal[::-1], diagonal[:10], diagonal[[3] * 60], np.full((60, 30), 1 / 30)):
+        assert alignment_score(wrong) < 0.25
