@@ -54,6 +54,8 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "matplotlib.figure",
         "torchvision",
+        "transformers.modeling_utils",
+        "transformers.generation.utils",
     ]
 )
 

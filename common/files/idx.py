@@ -27,6 +27,10 @@ def find_idx(folder: Path, name: str) -> Path:
     """The file for a name such as `train-images`, however its ending is spelt, also in torchvision's raw/."""
     for place in ("", "raw/", "*/raw/", f"{name}*/"):
         found = sorted(path for path in folder.glob(f"{place}{name}[-.]idx*") if path.is_file())
+        if len({path.parent for path in found}) > 1:
+            raise InputError(
+                f"both {found[0].parent} and {found[-1].parent} have IDX files; give one of them"
+            )
         if found:
             return found[0]
     raise InputError(f"{folder} is not a folder with an IDX file named {name}-idx…")

@@ -69,7 +69,7 @@ def _is_from_spreadsheet(path: Path) -> bool:
     try:
         for _, cells, written in _quoted_rows(path):
             if '"' in written or ("" in rules and written.strip()):
-                rules = [rule for rule in rules if _written(cells, rule) == written]
+                rules = [rule for rule in rules if written in _spellings(cells, rule)]
                 some_need_it |= any(re.search('["\t\n]', cell) for cell in cells)
             # If each line has the cells of a whole row, two stray quotes have paired up across them.
             width = width or max(2, len(cells))
@@ -81,8 +81,15 @@ def _is_from_spreadsheet(path: Path) -> bool:
     return "" in rules or some_need_it
 
 
-def _written(cells: list[str], quoted_if: str) -> str:
-    texts = (
-        '"' + cell.replace('"', '""') + '"' if cell and re.search(quoted_if, cell) else cell for cell in cells
-    )
-    return "\t".join(texts) + "\n"
+def _spellings(cells: list[str], quoted_if: str) -> Iterator[str]:
+    """Writers that quote every text differ on whether an empty cell or a number is one."""
+    for bare in ("(?!)", "", r"[\d.]*"):
+        yield (
+            "\t".join(
+                '"' + cell.replace('"', '""') + '"'
+                if re.search(quoted_if, cell) and not re.fullmatch(bare, cell)
+                else cell
+                for cell in cells
+            )
+            + "\n"
+        )

@@ -15,14 +15,18 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def is_at_hand(source: str | Path, *last_fetched: str) -> bool:
-    """Weights are fetched last. With them here, asking the hub would only cost seconds on every rank."""
+def is_at_hand(source: str | Path, needs_tokenizer: bool = True) -> bool:
+    """With all files here, asking the hub would only cost seconds on every rank."""
     if Path(source).is_dir():
         return True
     if str(source).startswith((".", "/")) or Path(source).exists():
         raise InputError(f"{source} is not a folder")
-    names = last_fetched or ("model.safetensors", "pytorch_model.bin")
-    return any(isinstance(try_to_load_from_cache(str(source), name), str) for name in names)
+
+    def has(*names: str) -> bool:
+        return any(isinstance(try_to_load_from_cache(str(source), name), str) for name in names)
+
+    has_tokenizer = has("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+    return has("model.safetensors", "pytorch_model.bin") and (has_tokenizer or not needs_tokenizer)
 
 
 def identity(source: str | Path) -> str:

@@ -38,8 +38,10 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
 
     Raises Stopped, after saving, when a signal, `stop_at` or `time_limit` asks for it.
     """
-    if task.validation is None and (settings.patience or settings.eval_every):
-        raise InputError("--patience and --eval-every need validation data; a test set chooses nothing")
+    if task.validation is None and settings.patience:
+        raise InputError("--patience needs validation data; a test set chooses nothing")
+    if task.validation is None and settings.eval_every:  # A preset may have set it.
+        log.warning("there is no validation data, so --eval-every does nothing, and there will be no best/")
     plan, cutter = make_plan(task, settings, planned_ranks(settings) if settings.plan_only else world.size)
     if settings.plan_only:
         announce(plan, cutter, in_full=True)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from common.errors import Ending, InputError
+from common.errors import Ending
 
 T = TypeVar("T")
 
@@ -42,6 +42,8 @@ class World:
     """Every rank must make the same calls in the same order, `post` and `posts` excepted."""
 
     engine = "one process"
+    has_process_group = False
+    """Whether torch's own layers, such as SyncBatchNorm, can reach the other ranks."""
 
     def __init__(
         self, device: torch.device, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1
@@ -85,12 +87,6 @@ class World:
         if isinstance(outcome, Ending):
             raise outcome
         return cast(T, outcome)
-
-    def with_synchronised_norms(self, model: nn.Module) -> nn.Module:
-        """The model, with BatchNorm's statistics taken over what all ranks compute at once."""
-        if self.size > 1:
-            raise InputError(f"BatchNorm can't be synchronised through {self.engine}; use torchrun")
-        return model
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """The module to call inside `gradient_pass`. The ranks' weights must agree already."""

@@ -19,6 +19,8 @@ PATIENCE = timedelta(days=7)
 
 
 class DistributedWorld(World):
+    has_process_group = True
+
     def __init__(self, device: torch.device, local_rank: int = 0, local_size: int = 1) -> None:
         on_gpu = device.type == "cuda"
         if not dist.is_initialized():
@@ -56,9 +58,6 @@ class DistributedWorld(World):
         with self.pulse.meeting():
             dist.broadcast_object_list(values, group=self._host_group)
         return values[0]
-
-    def with_synchronised_norms(self, model: nn.Module) -> nn.Module:
-        return nn.SyncBatchNorm.convert_sync_batchnorm(model)
 
     def wrap(self, module: nn.Module) -> nn.Module:
         return DistributedDataParallel(module, **ddp_options())

@@ -80,7 +80,11 @@ class Config(SplitOptions, ViewOptions, Settings):
             raise InputError(f"--exact refuses {option}, which is not shown to give the same bits")
         if self.sync_bn and not self.drop_last:
             raise InputError("--sync-bn needs --drop-last, since a short step could leave a rank out")
-        parse_phases(self)
+        rows = -(-max(batch for batch, _ in parse_phases(self).values()) // (self.micro_batches or 1))
+        if self.micro_batches and self.device_batch and rows > self.device_batch:
+            raise InputError(
+                f"a phase has micro-batches of {rows} images, over --device-batch {self.device_batch}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,12 +164,16 @@ def fast() -> Config:
         lr=1.0,
         decay_norms=False,
         schedule="linear",
-        warmup=5 / 35,
+        warmup=0.075,  # Five epochs, of the first phase's large steps.
         epochs=35,
         global_batch=1024,
         precision="bf16",
         image_size=288,
-        phases=("from=0,size=128,batch=4x", "from=0.4,size=224,batch=1.75x", "from=0.915,min-scale=0.5"),
+        phases=(
+            "from=0,size=0.444x,batch=4x",
+            "from=0.4,size=0.778x,batch=1.75x",
+            "from=0.915,min-scale=0.5",
+        ),
         rectangular=True,
     )
 
@@ -188,7 +196,7 @@ def laptop() -> Config:
         warmup=0.15,
         image_size=96,
         min_scale=0.35,
-        phases=("from=0,size=64", "from=0.7"),
+        phases=("from=0,size=0.667x", "from=0.7"),
         label_smoothing=0.1,
     )
 

@@ -1,6 +1,7 @@
 """Finds the training, validation and test images that `--data` stands for."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from recipes.imagenet.index import Index, entries
 log = logging.getLogger(__name__)
 
 PACK_RECORD = "images.json"
+_LAYOUT = "train/CLASS/IMAGE and val/CLASS/IMAGE"
 _SPLITS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev"),
@@ -33,6 +35,8 @@ class Packed:
     splits: list[str]
     same_as: dict[str, str]
     """For shards with the files' own bytes, the folder's digest: a run may go on from either."""
+    holdout: float | None
+    split_seed: int
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,13 @@ class Corpus:
 def load_corpus(data: Path | None, cache_dir: Path | None, options: SplitOptions) -> Corpus:
     root = named.folder_for(data, cache_dir)
     if (root / PACK_RECORD).exists():
-        if options.holdout:
-            raise InputError("shards are split when they are packed, so give --holdout to `samestep pack`")
-        classes = read_typed_record(root / PACK_RECORD, Packed).classes
-        sets = _shards(root, classes, list(_SPLITS))
-        return Corpus(classes, sets.pop("train"), sets)
+        packed = read_typed_record(root / PACK_RECORD, Packed)
+        if options.holdout not in (None, packed.holdout) or options.split_seed not in (0, packed.split_seed):
+            raise InputError(
+                "shards are split when they are packed, so --holdout and --split-seed belong there"
+            )
+        sets = _shards(root, packed.classes, list(_SPLITS))
+        return Corpus(packed.classes, sets.pop("train"), sets)
 
     folders = _split_folders(root)
     if folders and "train" not in folders:
@@ -65,6 +71,8 @@ def load_corpus(data: Path | None, cache_dir: Path | None, options: SplitOptions
     train = _labelled(index, classes)
     if len(classes) < 2:
         raise InputError(f"{index.root} needs a folder for each class, but has only {classes[0]}")
+    if not folders and all(re.search("train|test|val", name, re.IGNORECASE) for name in classes):
+        raise InputError(f"{root} has {', '.join(classes)}, which look like splits. The layout is {_LAYOUT}.")
     scored = _scored_folders(folders, classes, cache_dir, options)
     if options.holdout and "val" in scored:
         raise InputError(f"--holdout makes a validation set, but {folders['val']} is one already")
@@ -72,7 +80,13 @@ def load_corpus(data: Path | None, cache_dir: Path | None, options: SplitOptions
         held = _held_out(train, options.holdout or 0.1, options.split_seed)
         train, scored = train.only(~held), ({"val": train.only(held)} if held.any() else {}) | scored
     sizes = ", ".join(f"{len(images)} {name}" for name, images in {"train": train, **scored}.items())
-    log.info("%d classes; images: %s", len(classes), sizes)
+    log.info(
+        "%d classes (%s%s); images: %s",
+        len(classes),
+        ", ".join(classes[:3]),
+        ", ..." * (len(classes) > 3),
+        sizes,
+    )
     return Corpus(classes, train, scored)
 
 
@@ -104,6 +118,10 @@ def _split_folders(root: Path) -> dict[str, Path]:
             found[split] = matches[0]
     # Without folders of their own, `test` and `train` are classes, like `valid` beside `invalid`.
     if any(entry.is_dir() for folder in found.values() for entry in entries(folder)):
+        if unused := [folder.name for folder in inside if folder not in found.values()]:
+            log.warning(
+                "%s: %s is not named train, val or test, and is not used", root, ", ".join(unused[:5])
+            )
         return found
     return found if any(map(kaggle.solution_for, found.values())) else {}
 
@@ -126,9 +144,7 @@ def _labelled(index: Index, classes: list[str]) -> FolderImages:
         names, ids = kaggle.read_solution(solution, index)
     elif "" in names:
         loose = index.root / index.name(int(np.argmax(ids == names.index(""))))
-        raise InputError(
-            f"{loose} is in no class's folder. The layout is train/CLASS/IMAGE, val/CLASS/IMAGE."
-        )
+        raise InputError(f"{loose} is in no class's folder. The layout is {_LAYOUT}.")
     return FolderImages(index, np.array(_numbers(names, classes, index.root))[ids], np.arange(len(index)))
 
 

@@ -46,8 +46,9 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         # convert() would clip these at 255 instead of scaling them.
         values, white = np.asarray(image, np.float64), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise BadImage(f"has values outside 0 to {white}, so it is unclear which is white")
+        # Fewer bits in a wider type would come out as black.
+        if not 0 <= values.min() <= values.max() <= white or 0 < values.max() < 256 < white:
+            raise BadImage(f"has values from {values.min():g} to {values.max():g}, where white is {white}")
         image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         # On white, as a viewer shows it. What lies under a transparent pixel is arbitrary.

@@ -46,13 +46,13 @@ class Jpeg(NamedTuple):
         )
         return Box(*(value * pixels.shape[1] // self.width for value in box)).of(pixels)
 
-    def is_whole(self) -> bool:
-        """Reads all of the data, at an eighth of the size."""
+    def flaw(self) -> str | None:
+        """What the decoder has to say of all the data, which it reads at an eighth of the size."""
         try:
             simplejpeg.decode_jpeg(self.data, "GRAY", min_height=1, min_width=1)
-        except ValueError:
-            return False
-        return True
+        except ValueError as error:
+            return str(error)
+        return None
 
 
 def plain_jpeg(data: bytes) -> Jpeg | None:

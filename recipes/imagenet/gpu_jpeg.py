@@ -1,11 +1,11 @@
 """`--gpu-decode`: the loader only reads files, and nvJPEG decodes them where they are trained on."""
 
 import random
+import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_jpeg
 
 from common.data import seed_generators
 from common.data.seeding import generators_restored
@@ -36,7 +36,8 @@ def collate(rows: list[tuple[Undecoded, int]]) -> tuple[list[Undecoded], Tensor]
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def decode_batch(rows: list[Undecoded], view: TrainingView, device: torch.device) -> Tensor:
     decoded, views = _plain_jpegs(rows, device), []
-    with generators_restored():
+    # Under autocast, rotations would sample at coarsely rounded places.
+    with generators_restored(), torch.autocast(device.type, enabled=False):
         for place, row in enumerate(rows):
             if (image := decoded.get(place)) is None:
                 image = torch.from_numpy(decode(row.data)).to(device).permute(2, 0, 1)
@@ -47,11 +48,15 @@ def decode_batch(rows: list[Undecoded], view: TrainingView, device: torch.device
 
 
 def _plain_jpegs(rows: list[Undecoded], device: torch.device) -> dict[int, Tensor]:
+    # Imported late: torchvision means to drop it, which should not take the whole recipe along.
+    from torchvision.io import ImageReadMode, decode_jpeg
+
     plain = [place for place, row in enumerate(rows) if plain_jpeg(row.data)]
     encoded = [torch.frombuffer(bytearray(rows[place].data), dtype=torch.uint8) for place in plain]
     try:
         return dict(zip(plain, decode_jpeg(encoded, ImageReadMode.RGB, device), strict=True)) if plain else {}
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:  # One file that nvJPEG refuses fails them all, so Pillow takes over.
+    except RuntimeError as error:  # One file that nvJPEG refuses fails them all.
+        warnings.warn(f"--gpu-decode failed, so a batch is decoded on the CPU: {error}", stacklevel=1)
         return {}

@@ -55,6 +55,7 @@ class ShardImages:
             self._shards, self._labels = TarShards(folder), labels
         except ValueError as error:
             raise InputError(str(error)) from None
+        self._names: dict[int, str] = {}
         self.digest = same_as.get(self._shards.fingerprint, self._shards.fingerprint)
 
     def __len__(self) -> int:
@@ -65,7 +66,10 @@ class ShardImages:
         return sample["jpg"], self._labels[sample["cls"]]
 
     def name(self, row: int) -> str:
-        return str(self._sample(row)["txt"])
+        # Each validation asks again, and a name costs the reading of its image.
+        if row not in self._names:
+            self._names[row] = self._sample(row)["txt"]
+        return self._names[row]
 
     def _sample(self, row: int) -> dict[str, Any]:
         try:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -51,12 +52,15 @@ class Index:
     def __init__(self, root: Path, cache_dir: Path | None, most_bad: int, alone: str | None = None) -> None:
         """With `alone`, only that file of the folder."""
         self.root = root.absolute()
-        code = digest_files(Path(__file__).with_name(f"{name}.py") for name in ("index", "decoding"))
-        key = [code, os.fsencode(self.root), most_bad, _dates(self.root, alone)]
-        self._folder = cached(
-            cache_dir, "images", key, lambda empty: _build(empty, self.root, most_bad, alone)
+        code = digest_files(
+            Path(__file__).with_name(f"{name}.py") for name in ("index", "decoding", "fast_jpeg")
         )
+        key = [code, os.fsencode(self.root), _dates(self.root, alone)]
+        self._folder = cached(cache_dir, "images", key, lambda empty: _build(empty, self.root, alone))
         summary = json.loads((self._folder / "summary.json").read_text())
+        _report(summary["faults"], most_bad, self._folder)
+        if not summary["groups"]:
+            raise InputError(f"{self.root / (alone or '')} holds no image")
         self.groups: list[str] = summary["groups"]
         self.digest: str = summary["digest"]
         """Of the images' content and relative names."""
@@ -77,6 +81,15 @@ class Index:
         raise InputError(
             f"{path} has changed or gone since it was listed. Remove {self._folder} to list anew."
         )
+
+
+def _report(faults: list[str], most: int, cache: Path) -> None:
+    if len(faults) > most:
+        advice = f"Damaged images: {len(faults)}. Use --skip-bad-images {len(faults)}, or mend them"
+        advice += f" (and if they are still named then, remove {cache})."
+        raise InputError("\n".join([*faults[:20], advice]))
+    if faults:
+        log.warning("damaged images left out: %d\n%s", len(faults), "\n".join(faults[:100]))
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -122,7 +135,11 @@ def _inspect(path: Path) -> tuple[int, bytes] | str | None:
         if path.stat().st_size > _MOST_BYTES:
             raise NotAnImage("is larger than 1 GiB")
         data = path.read_bytes()
-        if not ((jpeg := plain_jpeg(data)) and jpeg.is_whole()):
+        jpeg = plain_jpeg(data)
+        if flaw := jpeg.flaw() if jpeg else "not a plain JPEG":
+            # Pillow would fill in the lost pixels without a word. Stray bytes between segments do no harm.
+            if re.search("premature end|bad huffman|instead of RST", flaw, re.IGNORECASE):
+                raise BadImage(f"is damaged ({flaw})")
             decode(data)
     except NotAnImage as fault:
         return f"{path} {fault}" if claims_to_be_one else None
@@ -140,33 +157,28 @@ def _inspected(root: Path, names: Iterator[str]) -> Iterator[tuple[str, tuple[in
             yield from zip(chunk, threads.map(_inspect, (root / name for name in chunk)), strict=True)
 
 
-def _build(folder: Path, root: Path, most_bad: int, alone: str | None) -> None:
+def _build(folder: Path, root: Path, alone: str | None) -> None:
     log.info("listing and checking the images in %s, once", root)
     groups: dict[str, int] = {}
     names, numbers, faults, others, digest = [], [], [], [], hashlib.sha256()
-    for name, outcome in _inspected(root, iter([alone]) if alone else _walk(root)):
+    for count, (name, outcome) in enumerate(_inspected(root, iter([alone]) if alone else _walk(root)), 1):
+        if count % 100_000 == 0:
+            log.info("%d files so far", count)
         if outcome is None:
             others.append(name)
         elif isinstance(outcome, str):
-            faults.append(outcome)
+            faults.append(plain_name(outcome))
         else:
             group = plain_name(name.partition("/")[0]) if "/" in name else ""
             names.append(name)
             numbers.append((groups.setdefault(group, len(groups)), outcome[0]))
             digest.update(plain_name(name).encode() + b"\0" + outcome[1])
-    if len(faults) > most_bad:
-        raise InputError(
-            "\n".join(map(plain_name, faults[:20]))
-            + f"\nDamaged images: {len(faults)}. Mend them, or use --skip-bad-images {len(faults)}."
-        )
-    if not names:
-        raise InputError(f"{root / (alone or '')} holds no image")
-    if faults:
-        log.warning("damaged images left out: %d\n%s", len(faults), "\n".join(map(plain_name, faults[:100])))
     if others:
         log.warning(
             "files in %s that are no images: %d, such as %s", root, len(others), plain_name(others[0])
         )
     write_ragged(folder / "names", (np.frombuffer(os.fsencode(name), np.uint8) for name in names), np.uint8)
     np.save(folder / "groups_and_sizes.npy", np.array(numbers).T)
-    (folder / "summary.json").write_text(json.dumps({"groups": list(groups), "digest": digest.hexdigest()}))
+    (folder / "summary.json").write_text(
+        json.dumps({"faults": faults, "groups": list(groups), "digest": digest.hexdigest()})
+    )

@@ -31,7 +31,7 @@ def mixed(images: Tensor, labels: Tensor, classes: int, mixup: float, cutmix: fl
         images = images.lerp(partners, foreign)
     else:
         side = math.sqrt(random.betavariate(cutmix, cutmix))
-        patch = (..., *(_span(length, side) for length in images.shape[2:]))
+        patch = ..., _span(images.shape[2], side), _span(images.shape[3], side)
         images = images.clone()
         images[patch] = partners[patch]
         # The border may have cut the patch.

@@ -1,5 +1,6 @@
 """The classifier: a network that takes bytes and normalises them on its own device."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,9 @@ from common.training.exports import read_weights, save_weights
 from recipes.imagenet import zoo
 from recipes.imagenet.card import Card
 from recipes.imagenet.config import Config
+from recipes.imagenet.phases import parse_phases
+
+log = logging.getLogger(__name__)
 
 
 class Classifier(nn.Module):
@@ -22,7 +26,7 @@ class Classifier(nn.Module):
     def __init__(self, card: Card) -> None:
         super().__init__()
         self.card = card
-        self.network = zoo.new_network(card).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = zoo.new_network(card).to(memory_format=torch.channels_last)
         self.register_buffer("mean", 255 * torch.tensor(card.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("scale", 1 / (255 * torch.tensor(card.std).view(3, 1, 1)), persistent=False)
 
@@ -68,6 +72,13 @@ class Classifier(nn.Module):
                 ) from None
         self.train()
 
+    def check_repeatable_on_cuda(self) -> None:
+        for name, layer in self.network.named_modules():
+            if isinstance(layer, nn.AdaptiveAvgPool2d) and layer.output_size not in (1, (1, 1)):
+                raise InputError(
+                    f"--exact refuses {self.card.architecture}: {name} has no repeatable CUDA kernel"
+                )
+
 
 def starting_model(config: Config, classes: list[str]) -> tuple[Classifier, dict[str, Tensor]]:
     """Also returns the weights that it was given, if any."""
@@ -75,11 +86,17 @@ def starting_model(config: Config, classes: list[str]) -> tuple[Classifier, dict
     if config.init_from:
         folder = model_folder(config.init_from)
         origin, weights = Card.load(folder), read_weights(folder)
+        if origin.architecture != config.model.partition(".")[0]:
+            log.warning(
+                "--init-from brings its %s, which replaces --model %s", origin.architecture, config.model
+            )
     elif config.pretrained or "." in config.model:
         origin, weights = zoo.pretrained(config.model, size)
     else:
         origin = Card(architecture=zoo.architecture_of(config.model), classes=classes)
     model = Classifier(replace(origin, classes=classes, size=size).viewed(config))
+    sizes = ", ".join(str(crop.size) for _, crop in parse_phases(config).values())
+    log.info("%s, trained at %s pixels and scored at %d", origin.architecture, sizes, size)
     if weights:
         model.take(weights, origin.classes, config.init_from or config.model)
     return model, weights

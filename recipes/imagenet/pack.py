@@ -34,7 +34,10 @@ def pack(config: PackConfig) -> None:
             shards = write_shards(_samples(images, config), folder / name)
             if not config.max_size:
                 same_as[TarShards(shards).fingerprint] = images.digest
-        write_record(folder / PACK_RECORD, asdict(Packed(corpus.classes, list(sets), same_as)))
+        write_record(
+            folder / PACK_RECORD,
+            asdict(Packed(corpus.classes, list(sets), same_as, config.holdout, config.split_seed)),
+        )
     log.info("train on them with --data %s", config.out)
 
 

@@ -25,7 +25,7 @@ def parse_phases(config: "Config") -> dict[int, tuple[int, Crop]]:
     length, latest = config.epochs or config.max_steps or 1, -1.0
     phases = {0: (config.global_batch or 1, Crop(config.image_size, config.min_scale))}
     for text in config.phases:
-        given = _values(text, config.global_batch or 1)
+        given = _values(text, {"batch": config.global_batch or 1, "size": config.image_size})
         start, batch = given.get("from", 0), round(given.get("batch", config.global_batch or 1))
         crop = Crop(round(given.get("size", config.image_size)), given.get("min-scale", config.min_scale))
         if not latest < start < 1:
@@ -37,14 +37,15 @@ def parse_phases(config: "Config") -> dict[int, tuple[int, Crop]]:
     return phases
 
 
-def _values(text: str, global_batch: int) -> dict[str, float]:
+def _values(text: str, bases: dict[str, int]) -> dict[str, float]:
+    """`bases` are what a value such as 2x is a multiple of."""
     values: dict[str, float] = {}
     for part in text.split(","):
         name, _, value = part.strip().replace("_", "-").partition("=")
         if name not in _KEYS:
             raise InputError(f"--phases {text}: a phase has no {name!r}. {suggest(name, _KEYS)}")
         number = re.fullmatch(r"(\d{0,9}\.?\d+)(x?)", value[:20])
-        if not number or name in values or (number[2] and name != "batch"):
+        if not number or name in values or (number[2] and name not in bases):
             raise InputError(f"--phases {text}: {name} takes one number")
-        values[name] = float(number[1]) * (global_batch if number[2] else 1)
+        values[name] = float(number[1]) * (bases[name] if number[2] else 1)
     return values

@@ -20,6 +20,7 @@ from recipes.imagenet.mixing import loss_sum
 from recipes.imagenet.model import Classifier, starting_model
 from recipes.imagenet.phases import parse_phases
 from recipes.imagenet.scoring import METRICS, score
+from recipes.imagenet.sync_bn import synchronise_norms
 
 
 def main(config: Config, world: World) -> None:
@@ -41,8 +42,9 @@ def main(config: Config, world: World) -> None:
     model, given_weights = starting_model(config, classes)
     model.check_sizes(phase.size.size for phase in phases)
     if config.sync_bn and not config.plan_only:
-        _check_sync_bn(config, phases, world)
-        model.network = world.with_synchronised_norms(model.network)
+        synchronise_norms(model, config, world)
+    if config.exact and world.device.type == "cuda":
+        model.check_repeatable_on_cuda()
     # Shapes change only with the phase, so searching for the fastest kernels pays.
     torch.backends.cudnn.benchmark = not config.exact
 
@@ -71,21 +73,6 @@ def main(config: Config, world: World) -> None:
         show=partial(pictures.show, dataset, classes, config),
     )
     train(model, task, config, world)
-
-
-def _check_sync_bn(config: Config, phases: list[Phase], world: World) -> None:
-    """The ranks meet in every BatchNorm, so each needs as many micro-batches as the others."""
-    least_rows = 2 * (config.micro_batches or world.size)
-    too_small = (
-        any((phase.global_batch or 0) < least_rows for phase in phases) or (config.device_batch or 4) < 4
-    )
-    if (config.micro_batches or 0) % world.size or too_small:
-        raise InputError(
-            f"--sync-bn needs the same number of micro-batches on all {world.size} ranks, with 2 images"
-            " or more in each. See --micro-batches, --global-batch and --device-batch."
-        )
-    if world.device.type != "cuda":
-        raise InputError("--sync-bn needs CUDA: torch has no synchronised BatchNorm for the CPU")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ class Network(nn.Module):
             *(nn.Conv2d(32, 64, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(64 * -(-height // 4) * -(-width // 4), 128), nn.ReLU()),
             *(nn.Dropout(0.25), nn.Linear(128, classes)),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        ).to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images[:, None] / 128 - 0.5)

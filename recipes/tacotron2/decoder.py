@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from recipes.tacotron2.config import Layout
 from recipes.tacotron2.late_gradient import RepeatedProduct
+from recipes.tacotron2.layers import LSTM
 
 REACH = 15
 """The location filters see this many letters to either side."""
@@ -73,7 +74,7 @@ class Decoder(nn.Module):
         self.location_filters = nn.Conv1d(2, layout.location_filters, 2 * REACH + 1, bias=False)
         self.location = nn.Linear(layout.location_filters, attention, bias=False)
         self.energy = nn.Linear(attention, 1, bias=False)
-        self.second_lstm = nn.LSTM(width + memory, width)
+        self.second_lstm = LSTM(width + memory, width)
         self.frames = nn.Linear(width + memory, bands * layout.frames_per_step)
         self.stop = nn.Linear(width + memory, 1)
 

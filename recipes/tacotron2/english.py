@@ -45,6 +45,7 @@ _MONEY = {
     "\u00a3": ("pound", "pounds", "penny", "pence"),
     "\u20ac": ("euro", "euros", "cent", "cents"),
 }
+_SCALES = {"k": "thousand", "m": "million", "b": "billion"}
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 _MOST_DIGITS = 15
 
@@ -52,7 +53,7 @@ _MOST_DIGITS = 15
 def spoken(text: str) -> str:
     text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be])", " and ", text)
     # Accents go. Marks on other scripts' letters go too, but those letters stay, to be reported.
-    letters = unicodedata.normalize("NFKD", text.lower())
+    letters = unicodedata.normalize("NFKD", text.lower().replace("\u00b4", "'"))
     text = "".join(letter for letter in letters if not unicodedata.combining(letter)).translate(_LOOKALIKES)
     for pattern, in_words in _RULES:
         text = re.sub(pattern, in_words, text)
@@ -86,7 +87,7 @@ def _money(found: re.Match[str]) -> str:
 def _time(found: re.Match[str]) -> str:
     minutes = int(found[2])
     rest = "o'clock" if not minutes else "oh " * (minutes < 10) + _whole(str(minutes))
-    return f"{_whole(str(int(found[1])))} {rest}"
+    return f"{_whole(str(int(found[1])))} {rest} "
 
 
 def _fraction(found: re.Match[str]) -> str:
@@ -109,9 +110,10 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"\bno\. ?(?=\d)", "number "),
     (r"\b(mrs?|dr)\b(?!\.)", r"\1."),
     (rf"\b({'|'.join(map(re.escape, _TITLES))})\.", lambda found: _TITLES[found[1]] + " "),
+    (r"([$\u00a3\u20ac][\d,.]*\d)(k|m|bn?)\b", lambda found: f"{found[1]} {_SCALES[found[2][0]]}"),
     (r"(?<![\w-])-(?=[$\u00a3\u20ac]?\d)", "minus "),
     (rf"([$\u00a3\u20ac]) ?({_NUMBER})(?:\.(\d+))?( (?:thousand|[mb]illion|trillion)\b)?", _money),
-    (r"\b([01]?\d|2[0-4]):([0-5]\d)\b", _time),
+    (r"\b([01]?\d|2[0-4]):([0-5]\d)(?!\d)", _time),
     (r"(\d)\u2044(\d\d?)", _fraction),
     (rf"({_NUMBER})(?:st|nd|rd|th)\b", lambda found: _whole(found[1], "ordinal")),
     (r"(?<!\d[.,])\b(1[1-9]\d\d|20\d\d|[2-9]0(?='?s))('?s)?\b(?![.,]\d)", _year),

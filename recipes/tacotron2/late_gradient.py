@@ -34,7 +34,7 @@ class _LateGradient(torch.autograd.Function):
         return offsets.view_as(offsets)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         factors = torch.stack(ctx.factors).to(gradient.dtype)
         equation = "sri,sro->io" if ctx.matrix_is_shared else "sri,sro->rio"
         return gradient, torch.einsum(equation, factors, gradient), None

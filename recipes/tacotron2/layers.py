@@ -1,6 +1,7 @@
 """The encoder and the post-net. Padding reaches no real position in either, and no statistic."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,14 @@ class MaskedBatchNorm(nn.BatchNorm1d):
             self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), self.momentum or 0.0)
         scale = self.weight * (variance + self.eps).rsqrt()
         return torch.addcmul(self.bias[:, None], centred, scale[:, None])
+
+
+class LSTM(nn.LSTM):
+    """Always in fp32: autocast would pick kernels that some CPUs lack, and the state adds up rounding."""
+
+    def forward(self, inputs: Tensor, state: Any = None) -> tuple[Tensor, Any]:  # type: ignore[override]
+        with torch.autocast(inputs.device.type, enabled=False):
+            return super().forward(inputs.float(), state)
 
 
 class Convolutions(nn.Module):
@@ -51,7 +60,7 @@ class Encoder(nn.Module):
         self.embedding = nn.Embedding(symbols, width)
         self.convolutions = Convolutions([width] * 4, nn.ReLU(), dropout, ends_linear=False)
         # Two plain LSTMs, since a packed bidirectional one needs lengths on the host, and on a CPU is slower.
-        self.forwards, self.backwards = (nn.LSTM(width, width // 2, batch_first=True) for _ in range(2))
+        self.forwards, self.backwards = (LSTM(width, width // 2, batch_first=True) for _ in range(2))
 
     def forward(self, letters: Tensor, is_real: Tensor) -> Tensor:
         features = self.convolutions(self.embedding(letters), is_real)

@@ -45,43 +45,62 @@ def find_lists(data: Path) -> tuple[Path | None, Path | None]:
 
 def read_list(path: Path) -> list[Recording]:
     """Quotes are part of the text, as in LJSpeech."""
-    rows = [
-        (number, line.split("|")) for number, line in enumerate(read_lines(path), 1) if line.strip(" |\t")
-    ]
-    header = []
-    if rows and column_name(rows[0][1][0]) in _PATH_COLUMNS:
-        header = [column_name(name) for name in rows.pop(0)[1]]
+    lines = enumerate(read_lines(path), 1)
+    rows = {
+        number: [cell.strip() for cell in line.split("|")] for number, line in lines if line.strip(" |\t")
+    }
+    has_header = bool(rows) and column_name(rows[min(rows)][0]) in _PATH_COLUMNS
+    header = [column_name(name) for name in rows.pop(min(rows))] if has_header else []
     if not rows:
         raise InputError(f"{path} lists no recordings")
-    width, first = len(rows[0][1]), rows[0][1][0].strip()
-    # After an id, LJSpeech's third column is the text with its numbers spelt out.
-    has_speakers = "speaker" in header[-1] if header else first.lower().endswith(_ENDINGS)
+    speaker_at = _speaker_column(header, list(rows.values()), path)
     recordings, missing = [], []
-    for number, cells in rows:
-        place, (name, *rest) = f"{path}, line {number}", [cell.strip() for cell in cells]
-        if len(cells) not in (2, 3) or (has_speakers and len(cells) != width):
-            expected = "path|text" + "|speaker" * (width == 3 and has_speakers)
+    for number, cells in rows.items():
+        place = f"{path}, line {number}"
+        if len(cells) not in ((3,) if speaker_at else (2, 3)):
+            expected = "path|text" + "|speaker" * bool(speaker_at)
             raise InputError(f"{place}: expected {expected}, but there are {len(cells) - 1} of |")
-        text, speaker = (rest[0], "".join(rest[1:])) if has_speakers else (rest[-1] or rest[0], "")
-        if not text or (has_speakers and width == 3 and not speaker):
+        speaker = unicodedata.normalize("NFC", cells.pop(speaker_at)) if speaker_at else ""
+        # LJSpeech's third column is the text with its numbers spelt out.
+        if not (text := cells[-1] or cells[1]) or (speaker_at and not speaker):
             raise InputError(f"{place}: the {'speaker' if text else 'text'} is empty")
-        if audio := _find_audio(path.parent, name):
-            recordings.append(Recording(audio, text, unicodedata.normalize("NFC", speaker), place))
+        if audio := _find_audio(path.parent, cells[0]):
+            recordings.append(Recording(audio, text, speaker, place))
         else:
-            missing.append(f"{place}: there is no recording {name!r} beside the list or in wavs/")
+            missing.append(f"{place}: there is no recording {cells[0]!r} beside the list or in wavs/")
     if missing:
         raise InputError("\n".join([*missing[:10], f"Missing recordings: {len(missing)}."]))
-    if not has_speakers and width == 3 and len(rows) > 3 and all(" " not in row.text for row in recordings):
-        _refuse_names_as_texts(rows, path)
     return recordings
 
 
-def _refuse_names_as_texts(rows: list[tuple[int, list[str]]], path: Path) -> None:
-    if any(len(cells[1].split()) > 1 for _, cells in rows):
-        raise InputError(
-            f"{path}: after an id, the third column is the text to read, but these look like speakers."
-            " Write the files with their ending, or add the header path|text|speaker."
-        )
+def _speaker_column(header: list[str], rows: list[list[str]], path: Path) -> int | None:
+    if header:
+        return next((place for place, name in enumerate(header[:3]) if "speaker" in name), None)
+    if not (pairs := [cells[1:] for cells in rows if len(cells) == 3 and cells[2]]):
+        return None
+    # The two forms of one text begin or end alike, at least in some rows.
+    if 2 * sum(a[:3].lower() == b[:3].lower() or a[-4:] == b[-4:] for a, b in pairs) >= len(pairs):
+        return None
+    has_endings = rows[0][0].lower().endswith(_ENDINGS)
+    seconds, thirds = (len(set(column)) for column in zip(*pairs, strict=True))
+    words = [sum(len(cell.split()) for cell in column) for column in zip(*pairs, strict=True)]
+    if (
+        has_endings
+        and words[1] <= max(words[0], 2 * len(pairs))
+        and (thirds < len(pairs) or thirds <= max(seconds, 9))
+    ):
+        return 2
+    if (
+        not has_endings
+        and thirds == seconds
+        and words[1] >= words[0]
+        and len(pairs[0][1]) >= len(pairs[0][0])
+    ):
+        return None
+    raise InputError(
+        f"{path}: can't tell which of {pairs[0]} is the text to read, and whether one is a speaker."
+        " Say so in a first line: path|text|speaker, path|speaker|text, or path|text|normalised."
+    )
 
 
 def _find_audio(folder: Path, name: str) -> Path | None:

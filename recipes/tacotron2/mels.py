@@ -23,29 +23,32 @@ _CHUNK = 256
 
 
 def cached_mels(paths: Sequence[Path], audio: Audio, cache_dir: Path | None) -> tuple[Ragged, list[str]]:
-    """Also returns the digest of each file, by which a run knows it wherever it lies."""
+    """Also returns the digest of each file, by which the cache and a run know it wherever it lies."""
     mel_filters(audio)
-    dates = [
-        (
-            os.fsencode(path.absolute()),
-            (status := path.stat()).st_size,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-        )
-        for path in paths
-    ]
-    key = [digest_file(Path(__file__).with_name("audio.py")), audio, dates]
-    folder = cached(cache_dir, "mels", key, lambda empty: _build(empty, paths, audio))
-    return Ragged(folder / "mels"), json.loads((folder / "digests.json").read_text())
+    digests = _digests(paths, cache_dir)
+    key = [digest_file(Path(__file__).with_name("audio.py")), audio, digests]
+    return Ragged(cached(cache_dir, "mels", key, lambda empty: _build(empty, paths, audio)) / "mels"), digests
+
+
+def _digests(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
+    """Remembered by path and date, or every rank would read all recordings at every start."""
+
+    def build(folder: Path) -> None:
+        with ThreadPoolExecutor(allowed_cores()) as threads:
+            (folder / "digests.json").write_text(json.dumps(list(threads.map(digest_file, paths))))
+
+    statuses = ((os.fsencode(path.absolute()), path.stat()) for path in paths)
+    dates = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]
+    return json.loads((cached(cache_dir, "recordings", dates, build) / "digests.json").read_text())
 
 
 def _build(folder: Path, paths: Sequence[Path], audio: Audio) -> None:
     log.info("computing the spectrograms of %d recordings, once", len(paths))
-    digests, faults = [], []
+    faults = []
 
-    def compute(path: Path) -> tuple[Floats, str] | InputError:
+    def compute(path: Path) -> Floats | InputError:
         try:
-            return mel_of_file(path, audio), digest_file(path)
+            return mel_of_file(path, audio)
         except InputError as fault:
             return fault
 
@@ -57,12 +60,10 @@ def _build(folder: Path, paths: Sequence[Path], audio: Audio) -> None:
                     if isinstance(outcome, InputError):
                         faults.append(str(outcome))
                     else:
-                        digests.append(outcome[1])
-                        yield outcome[0]
+                        yield outcome
 
     write_ragged(folder / "mels", mels(), np.float32)
     if faults:
         raise InputError(
             "\n".join([*faults[:20], f"Unusable recordings: {len(faults)}. Take them off the list."])
         )
-    (folder / "digests.json").write_text(json.dumps(digests))

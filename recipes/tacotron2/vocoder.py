@@ -47,14 +47,16 @@ def hifi_gan(source: str, log_base: str, audio: Audio, device: torch.device) -> 
     from common.files.pretrained import is_at_hand, loading
 
     with loading(source, "--vocoder takes a HiFi-GAN's name on the Hugging Face hub, or its folder"):
-        offline = is_at_hand(source)
+        offline = is_at_hand(source, needs_tokenizer=False)
         stated, _ = transformers.PretrainedConfig.get_config_dict(source, local_files_only=offline)
         kind = next(iter(stated.get("architectures") or [""]))
         if kind not in ("SpeechT5HifiGan", "FastSpeech2ConformerHifiGan"):
             raise InputError(f"{source} is neither a SpeechT5HifiGan nor a FastSpeech2ConformerHifiGan")
-        model = (
-            getattr(transformers, kind).from_pretrained(source, local_files_only=offline).float().to(device)
-        )
+        options = {"local_files_only": offline, "output_loading_info": True, "dtype": torch.float32}
+        model, report = getattr(transformers, kind).from_pretrained(source, **options)
+    if lacking := sorted(report["missing_keys"]):
+        raise InputError(f"{source} has no weights for {len(lacking)} tensors, such as {lacking[0]}")
+    model.to(device)
     theirs = {
         "bands": model.config.model_in_dim,
         "hop": math.prod(model.config.upsample_rates),

@@ -32,11 +32,16 @@ class Translator:
         self.model.generation_config = GenerationConfig(
             num_beams=self.card.beams,
             length_penalty=self.card.length_penalty if self.card.beams > 1 else None,
-            max_length=self.card.max_length + len(start) + 1,
+            max_length=self._longest_output(),
             pad_token_id=self.tokenizer.pad_token_id,
             eos_token_id=start[-1],
             decoder_start_token_id=self.model.config.decoder_start_token_id,
         )
+
+    def _longest_output(self) -> int:
+        """A translation may well be longer than its source."""
+        wanted = 2 * self.card.max_length + 10
+        return min(wanted, getattr(self.model.config, "max_position_embeddings", None) or wanted)
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
@@ -58,7 +63,7 @@ def new_translator(tokenizer: Any, directions: list[Direction], config: Config) 
         **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
         vocab_size=len(tokenizer),
         d_model=config.width,
-        max_position_embeddings=config.max_length + max(map(len, card.prefixes)) + _ROOM_FOR_PREFIX,
+        max_position_embeddings=2 * config.max_length + max(map(len, card.prefixes)) + _ROOM_FOR_PREFIX,
         activation_function="relu",
         scale_embedding=True,
         dropout=config.dropout,
@@ -97,10 +102,10 @@ def load(source: str | Path) -> tuple[Any, Any]:
     hint = "--model takes a sequence-to-sequence model's name on the Hugging Face hub, or its folder"
     with loading(source, hint):
         offline = is_at_hand(source)
+        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=offline)
         model, report = AutoModelForSeq2SeqLM.from_pretrained(
             source, dtype=torch.float32, local_files_only=offline, output_loading_info=True
         )
-        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=offline)
     if lacking := sorted(report["missing_keys"]):
         raise InputError(f"{source} has no weights for {len(lacking)} tensors, such as {lacking[0]}")
     if len(tokenizer) <= len(tokenizer.all_special_tokens):

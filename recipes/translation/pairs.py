@@ -26,6 +26,8 @@ class PairSet:
     direction: Direction
     paths: tuple[Path, ...]
     """A source and a target file, or one table, or a folder of shards."""
+    among_several: bool = False
+    """With other directions in the run, a table must say which languages it holds."""
 
     def __iter__(self) -> Iterator[Pair]:
         path = self.paths[0]
@@ -34,7 +36,9 @@ class PairSet:
         elif path.is_dir():
             pairs = _from_shards(path, self.direction)
         else:
-            pairs = (_from_tsv if table_format(path) == "tsv" else _from_json)(path, self.direction)
+            pairs = (_from_tsv if table_format(path) == "tsv" else _from_json)(
+                path, self.direction, self.among_several
+            )
         return ((source.strip(), target.strip()) for source, target in pairs)
 
     def files_digest(self) -> list[str]:
@@ -57,37 +61,49 @@ def _aligned(first: Path, second: Path) -> Iterator[Pair]:
         yield source, target
 
 
-def _keys(names: Iterable[str], direction: Direction, path: Path) -> tuple[str, str] | None:
+def _keys(names: Iterable[str], direction: Direction, path: Path, must_say: bool) -> tuple[str, str] | None:
     """Which of a table's names are the source's and the target's."""
     spelt = {name.strip().casefold(): name for name in names}
-    neutral = [pair[::-1] if _is_reversed(path, direction) else pair for pair in _NEUTRAL_NAMES]
-    for source, target in ([language.casefold() for language in direction], *neutral):
-        if source in spelt and target in spelt:
-            return spelt[source], spelt[target]
+    if all(language.casefold() in spelt for language in direction):
+        return spelt[direction[0].casefold()], spelt[direction[1].casefold()]
+    for first, second in _NEUTRAL_NAMES:
+        if first in spelt and second in spelt:
+            keys = spelt[first], spelt[second]
+            return keys[::-1] if _is_reversed(path, direction, must_say) else keys
     return None
 
 
-def _is_reversed(path: Path, direction: Direction) -> bool:
-    """Whether a name such as train.de-en.tsv puts the target first."""
-    return bool(
-        re.search(rf"(?<![a-z]){direction[1]}[-_.2]{direction[0]}(?![a-z])", path.name, re.IGNORECASE)
-    )
+def names_pair(path: Path, first: str, second: str) -> bool:
+    """As train.de-en.tsv does. The languages may be patterns."""
+    return bool(re.search(rf"(?<![a-z]){first}[-_.2]{second}(?![a-z])", path.name, re.IGNORECASE))
 
 
-def _from_json(path: Path, direction: Direction) -> Iterator[Pair]:
+def _is_reversed(path: Path, direction: Direction, must_say: bool) -> bool:
+    """For columns that don't name their languages."""
+    if names_pair(path, *direction[::-1]):
+        return True
+    if must_say and not names_pair(path, *direction):
+        raise InputError(
+            f"{path} does not say which languages it holds, and there are several directions."
+            f" Name its columns by language, or the file as in train.{'-'.join(direction)}.tsv."
+        )
+    return False
+
+
+def _from_json(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair]:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 raise InputError(f"{path}, line {number}: not a JSON object on one line") from None
-            yield _from_record(record, direction, path, f"line {number}")
+            yield _from_record(record, direction, path, f"line {number}", must_say)
 
 
-def _from_record(record: Any, direction: Direction, path: Path, where: str) -> Pair:
+def _from_record(record: Any, direction: Direction, path: Path, where: str, must_say: bool = False) -> Pair:
     if isinstance(record, dict) and isinstance(record.get("translation"), dict):
         record = record["translation"]
-    keys = _keys(record, direction, path) if isinstance(record, dict) else None
+    keys = _keys(record, direction, path, must_say) if isinstance(record, dict) else None
     if not keys or not all(isinstance(record[key], str) for key in keys):
         raise InputError(f"{path}, {where}: expected texts under {direction[0]!r} and {direction[1]!r}")
     source, target = (record[key].replace("\n", " ") for key in keys)
@@ -96,18 +112,18 @@ def _from_record(record: Any, direction: Direction, path: Path, where: str) -> P
     return source, target
 
 
-def _from_tsv(path: Path, direction: Direction) -> Iterator[Pair]:
+def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair]:
     columns, width = None, 2
     for number, cells in tsv_rows(path):
         if not "".join(cells).strip():
             continue
         if columns is None:
-            if keys := _keys(cells, direction, path):
+            if keys := _keys(cells, direction, path, must_say):
                 columns, width = [cells.index(key) for key in keys], len(cells)
                 continue
             if {cell.strip().casefold() for cell in cells} & {language.casefold() for language in direction}:
                 raise InputError(f"{path}, line {number}: the header {cells} lacks {' or '.join(direction)}")
-            columns = [1, 0] if _is_reversed(path, direction) else [0, 1]
+            columns = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1]
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
                 f"{path}, line {number}: {len(cells)} cells, not {width}. A table of more than two columns"

@@ -33,16 +33,22 @@ def translate(
     if not rows:
         return [""] * len(lines)
 
-    def search(model: Any, batch: dict[str, Tensor]) -> list[str]:
+    def search(model: Any, batch: dict[str, Tensor]) -> list[tuple[str, bool]]:
         # A model that never ends a sentence would otherwise run to the full length on every batch.
-        most = min(model.generation_config.max_length, 3 * batch["input_ids"].shape[1] + 10)
-        ids = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_length=most)
-        return tokenizer.batch_decode(ids, skip_special_tokens=True)
+        most, end = model.generation_config.max_length, model.generation_config.eos_token_id
+        caps = (3 * batch["attention_mask"].sum(1) + 10).clamp(max=most).tolist()
+        ids = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_length=max(caps))
+        # Each by its own cap, so that the batch's longest row has no say.
+        kept = [row[1:cap] for row, cap in zip(ids.tolist(), caps, strict=True)]
+        return [(tokenizer.decode(row, skip_special_tokens=True), end in row) for row in kept]
 
     collate, lengths = Collator(tokenizer.pad_token_id), [len(source) for source, _ in rows]
-    found = iter(
-        predict_rows(translator.model, search, rows, machine, world, collate=collate, lengths=lengths)
-    )
+    outputs = predict_rows(translator.model, search, rows, machine, world, collate=collate, lengths=lengths)
+    if unfinished := sum(not ended for _, ended in outputs):
+        log.warning(
+            "translations that did not end by themselves, and are cut: %d of %d", unfinished, len(rows)
+        )
+    found = (text for text, _ in outputs)
     # No character that any tool takes for the end of a line may remain.
     return [" ".join(" ".join(next(found) for _ in parts).splitlines()).strip() for parts in pieces]
 

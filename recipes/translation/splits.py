@@ -8,7 +8,7 @@ from pathlib import Path
 from common.errors import InputError
 from common.runs import read_typed_record
 from recipes.translation.config import Direction, ScoredFiles
-from recipes.translation.pairs import PairSet, is_table
+from recipes.translation.pairs import PairSet, is_table, names_pair
 
 PACK_RECORD = "pairs.json"
 _SPLITS = {
@@ -52,7 +52,10 @@ def find_sets(data: Path, split: str, directions: list[Direction], files: Scored
     else:
         sets = [found for direction in directions for found in _in_folder(data, split, direction)]
     if len(directions) > 1:
-        sets = [replace(found, name=f"{found.name}.{'-'.join(found.direction)}") for found in sets]
+        sets = [
+            replace(found, name=f"{found.name}.{'-'.join(found.direction)}", among_several=True)
+            for found in sets
+        ]
     return sets
 
 
@@ -62,6 +65,8 @@ def _named(folder: Path, names: Sequence[str], directions: list[Direction], spli
     while paths:
         count, number = 1 if is_table(paths[0]) else 2, number + 1
         group, paths = tuple(paths[:count]), paths[count:]
+        if absent := [path for path in group if not path.is_file()]:
+            raise InputError(f"--{split}-files: there is no file {absent[0]}, in {folder} or here")
         if len(group) < count or (count == 2 and is_table(group[1])):
             raise InputError(f"--{split}-files: {group[0]} needs its target file after it")
         if count == 2 and len(directions) > 1:
@@ -117,14 +122,24 @@ def _stem(path: Path) -> str:
 
 def _without(stem: str, language: str) -> str | None:
     """`train` of train.en or en-train. None if the name is not of this language."""
-    found = re.fullmatch(rf"(.+)[._-]{language}|{language}[._-](.+)", stem, re.IGNORECASE)
+    # In de-en.train.en, the beginning names the pair.
+    begins = rf"{language}[._-](?![a-z]{{2}}[._])(.+)"
+    found = re.fullmatch(rf"(.+)[._-]{language}|{begins}", stem, re.IGNORECASE)
     return found and (found[1] or found[2])
 
 
 def _may_hold(path: Path, direction: Direction) -> bool:
-    """Not if its name states another pair, as train.en-fr.en does for English to German."""
+    """Not if its name states another pair, as train.en-fr.en or train_en_fr.tsv does for en and de."""
+    if names_pair(path, *direction) or names_pair(path, *direction[::-1]):
+        return True
     stated = re.search(r"(?:^|[._])([a-z]{2})-([a-z]{2})(?:[._]|$)", _stem(path))
-    return not stated or set(stated.groups()) == set(direction) or f"{stated[1]}-{stated[2]}" in direction
+    if stated and stated[0].strip("._") not in direction:
+        return False
+    # A table has no language's ending, so a code beside one of ours is the other language.
+    code = "(?!dev|val|tst|tsv)[a-z]{2,3}"
+    return not is_table(path) or not any(
+        names_pair(path, *p) for ours in direction for p in ((ours, code), (code, ours))
+    )
 
 
 def _split_of(path: Path) -> str | None:

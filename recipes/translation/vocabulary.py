@@ -46,9 +46,7 @@ def given_vocabulary(source: str) -> Any:
     with loading(source, "--tokenizer takes a name on the Hugging Face hub, a folder, or a tokenizer.json"):
         if Path(source).is_file():
             return _for_translation(Tokenizer.from_file(source), PAD, END)
-        given = AutoTokenizer.from_pretrained(
-            source, local_files_only=is_at_hand(source, "tokenizer_config.json")
-        )
+        given = AutoTokenizer.from_pretrained(source, local_files_only=is_at_hand(source))
         backend = given.backend_tokenizer
     if len(given) <= len(given.all_special_tokens):
         raise InputError(f"{source} has no tokenizer files")
@@ -68,7 +66,7 @@ def _for_translation(tokenizer: Any, pad: str, end: str) -> Any:
         pad_token=pad,
         eos_token=end,
         unk_token=getattr(tokenizer.model, "unk_token", None)
-        or ("<unk>" if tokenizer.token_to_id("<unk>") else None),
+        or ("<unk>" if "<unk>" in tokenizer.get_vocab() else None),
         split_special_tokens=True,  # A text may well hold "</s>".
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],

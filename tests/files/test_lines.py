@@ -41,9 +41,9 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
 
 
 def test_faults_beyond_the_sample_are_named_by_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 4)
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 6)
     for raw, message in [
-        ("aaaä\nb\n".encode() + b"\xff\n", "line 3: byte 0xff is not UTF-8"),
+        ("a\nbbbä\n".encode() + b"\xff\n", "line 3: byte 0xff is not UTF-8"),
         (b"ab\ncd\n" + b"c" * 1_000_005, "line 3: over 1,000,000 characters"),
         (gzip.compress(b"a\n" * 9999)[:-9], "damaged or cut short"),
     ]:
@@ -54,7 +54,7 @@ def test_faults_beyond_the_sample_are_named_by_line(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_a_spreadsheets_quotes_are_honoured(tmp_path, quoting):
-    rows, text = [['He said "no".', "a, b"], ["two\nlines", "plain"]], io.StringIO()
+    rows, text = [['He said "no".', "a, b"], ["two\nlines", ""]], io.StringIO()
     csv.writer(text, "excel-tab", quoting=quoting).writerows(rows)
     (tmp_path / "table").write_text(text.getvalue(), newline="")
     assert [cells for _, cells in tsv_rows(tmp_path / "table")] == rows

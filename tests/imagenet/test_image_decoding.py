@@ -60,7 +60,7 @@ def distance(first, second):
 
 def viewed(view, data, seed=0):
     seed_generators(seed)
-    return view(data, Crop(32, 0.3))
+    return view(data, Crop(48, 0.3))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,7 +87,7 @@ def test_damage_gives_an_image_or_our_error(kind, at, noise, cut):
     data = KINDS[kind][0]
     data = data[:at] + noise + (b"" if cut else data[at + len(noise) :])
     try:
-        assert viewed(TrainingView(laptop(), CARD), data).shape == (3, 32, 32)
+        assert viewed(TrainingView(laptop(), CARD), data).shape == (3, 48, 48)
     except BadImage as fault:
         assert str(fault).startswith(("is ", "has "))
 
@@ -149,7 +149,7 @@ def test_mixed_targets_are_the_shares_of_the_pixels(alphas):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_decoding_on_the_device_gives_each_row_its_own_augmentation(device):
     view = TrainingView(laptop(), CARD)
-    rows = [gpu_jpeg.Undecoded(data, Crop(32, 0.3), seed) for seed, (data, _) in enumerate(KINDS.values())]
+    rows = [gpu_jpeg.Undecoded(data, Crop(48, 0.3), seed) for seed, (data, _) in enumerate(KINDS.values())]
     batch = gpu_jpeg.decode_batch(rows, view, torch.device(device)).cpu()
     for row, image in zip(rows, batch, strict=True):
         assert distance(image.numpy(), viewed(view, row.data, row.seed).numpy()) < 4

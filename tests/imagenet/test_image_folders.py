@@ -87,6 +87,22 @@ def test_damaged_images_are_named_and_skipping_is_capped(data, caplog):
     assert len(load(data, skip_bad_images=3).train) == 10 and "damaged images left out: 3" in caplog.text
 
 
+def test_a_jpeg_that_has_lost_its_middle_is_damaged(data):
+    whole = encoded(smooth(200, 200))
+    (data / "train/red/red1.jpg").write_bytes(whole[: len(whole) // 3] + whole[-len(whole) // 3 :])
+    with pytest.raises(InputError, match=r"red1\.jpg is damaged"):
+        load(data)
+
+
+def test_splits_under_other_names_are_not_taken_for_classes(data, caplog):
+    (data / "val").rename(data / "seg_test")
+    load(data)
+    assert "seg_test is not named train, val or test" in caplog.text
+    (data / "train").rename(data / "seg_train")
+    with pytest.raises(InputError, match="seg_test, seg_train, which look like splits"):
+        load(data)
+
+
 def test_data_is_known_by_content_and_names(data, tmp_path):
     before = load(data).digests
     assert load(shutil.copytree(data, tmp_path / "moved", copy_function=shutil.copy)).digests == before

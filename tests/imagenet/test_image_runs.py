@@ -16,6 +16,7 @@ from recipes.imagenet.model import Classifier, starting_model
 from recipes.imagenet.pack import pack
 from recipes.imagenet.phases import Crop, parse_phases
 from recipes.imagenet.predict import evaluate, predict
+from recipes.imagenet.sync_bn import with_synchronised_norms
 from support import (
     CPU,
     EXACT,
@@ -47,7 +48,20 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    flags = ["--data", data, "--out", out, "--global-batch", 12, "--max-steps", 40, "--eval-every", 40]
+    flags = [
+        "--data",
+        data,
+        "--out",
+        out,
+        "--global-batch",
+        12,
+        "--max-steps",
+        50,
+        "--eval-every",
+        50,
+        "--lr",
+        0.01,
+    ]
     train_recipe("imagenet", [*SMALL, *flags])
     return out
 
@@ -138,7 +152,7 @@ def test_torchvisions_weights_load_from_its_cache_and_give_its_logits(tmp_path, 
 
 
 def test_a_timm_model_that_takes_one_size_says_so():
-    model = Classifier(Card(architecture="timm/test_vit", classes=["a", "b"], size=32))
+    model = Classifier(Card(architecture="timm/vit_tiny_patch16_224", classes=["a", "b"], size=32))
     model.check_sizes([32])
     with pytest.raises(InputError, match="can't take images of 48 x 48"):
         model.check_sizes([48])
@@ -151,6 +165,15 @@ def test_other_inputs_train(data, tmp_path, flags):
     )
     assert results(tmp_path)["train_rows"] == (1_281_167 if "synthetic" in flags else 24)
     assert all(entry["loss"] > 0 for entry in lines(tmp_path / "metrics.jsonl"))
+
+
+def test_synchronised_norms_keep_timms_activations():
+    model = Classifier(Card(architecture="timm/test_efficientnet", classes=["a", "b"])).eval()
+    images = torch.randn(2, 3, 32, 32)
+    before = model.network(images)
+    synchronised = with_synchronised_norms(model).eval()
+    assert any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in synchronised.modules())
+    torch.testing.assert_close(synchronised(images), before, rtol=1e-4, atol=0)
 
 
 def test_the_fast_presets_phases_are_its_sources():
@@ -169,6 +192,7 @@ def test_the_fast_presets_phases_are_its_sources():
         (["--model", "resnet50.IMAGENET1K_V3"], "Did you mean 'IMAGENET1K_V"),
         (["--max-tokens", 100], "images have no lengths"),
         (["--gpu-decode", *EXACT], "--exact refuses --gpu-decode"),
+        (["--phases", "batch=4x", "--micro-batches", 2, "--device-batch", 32], "micro-batches of 128 images"),
         (["--sync-bn"], "needs --drop-last"),
         (["--sync-bn", "--drop-last"], "needs CUDA"),
         (["--sync-bn", "--drop-last", "--global-batch", 6, "--micro-batches", 4], "with 2 images"),

@@ -59,6 +59,9 @@ def test_without_data_it_learns_the_bundled_digits(tmp_path):
 def test_gzipped_files_in_torchvisions_layout_give_the_same_run(run, tmp_path):
     write_stripes(tmp_path / "data/MNIST/raw", ".gz")
     assert weights_hash(train(tmp_path / "data", tmp_path / "run")) == weights_hash(run)
+    write_stripes(tmp_path / "data/FashionMNIST/raw")
+    with pytest.raises(InputError, match="give one of them"):
+        train(tmp_path / "data", tmp_path / "run")
 
 
 def test_eval_and_predict(run, tmp_path):

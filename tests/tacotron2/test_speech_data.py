@@ -46,6 +46,10 @@ def corpus(data, *flags):
             "in nineteen sixty-three, the eighteen forties, two thousand and five.",
         ),
         ("-5% at 9:05, No. 7, B12", "minus five percent at nine oh five, number seven, b twelve"),
+        (
+            "$5m, £1.5bn at 10:00am, don\u00b4t",
+            "five million dollars, one point five billion pounds at ten o'clock am, don't",
+        ),
         ("1½ or .38", "one and one half or zero point three eight"),
     ],
 )
@@ -58,7 +62,8 @@ def test_no_digit_is_left_unspoken(text):
     assert not any(map(str.isdigit, english.spoken(text)))
 
 
-def test_the_mels_are_librosas():
+def test_the_mels_are_librosas(monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling takes far longer than the test.
     import librosa.filters
 
     filters = librosa.filters.mel(sr=22_050, n_fft=1024, n_mels=80, fmin=0, fmax=8000)
@@ -130,7 +135,11 @@ def test_unusable_recordings_are_all_named_before_training(tmp_path):
         ("audio_file|text|speaker_name\n0|a|ann\n1|b|bo\n", [("a", "ann"), ("b", "bo")]),
         ("0.wav|a|ann\n1.wav|b\n", r"line 2: expected path\|text\|speaker"),
         ("0.wav|a\n1.wav| \n", "line 2: the text is empty"),
-        ("0|a b|ann\n1|b a|bo\n" * 2, "these look like speakers"),
+        ("0|a b|ann\n1|b a|bo\n" * 2, "can't tell which"),
+        ("0|\u4f60\u597d|SSB01\n1|\u518d\u89c1|SSB01\n", "can't tell which"),
+        ("0.wav|7|Hello there you\n1.wav|7|And so on\n", "can't tell which"),
+        ("id|speaker|text\n0|ann|a\n1|bo|b\n", [("a", "ann"), ("b", "bo")]),
+        ("0.wav|Dr. Xav|Doctor Xav\n1.wav|So.|So.\n", [("Doctor Xav", ""), ("So.", "")]),
         ("0.wav,a\n", "line 1: expected path"),
     ],
 )
@@ -167,10 +176,9 @@ def test_long_recordings_and_unknown_characters_are_reported(tmp_path, caplog):
 
 def test_mels_are_computed_once_for_their_settings_and_known_by_content(tmp_path, monkeypatch):
     digest = corpus(write_voices(tmp_path / "a", 4))[1].digest
-    assert corpus(shutil.copytree(tmp_path / "a", tmp_path / "b"))[1].digest == digest
     computed = []
     monkeypatch.setattr(mels, "mel_of_file", lambda *given: computed.append(given) or mel_of_file(*given))
-    corpus(tmp_path / "a", "--lr", 1)
+    assert corpus(shutil.copytree(tmp_path / "a", tmp_path / "b"), "--lr", 1)[1].digest == digest
     assert not computed
     assert corpus(tmp_path / "a", "--bands", 12)[1][0][2].shape[1] == 12 and len(computed) == 4
     for path in (tmp_path / "a/wavs").iterdir():

@@ -11,7 +11,7 @@ WORDS = {
 
 def sentences(language, count, seed):
     generator = random.Random(seed)
-    chosen = [generator.sample(range(6), generator.randint(2, 5)) for _ in range(count)]
+    chosen = [sorted(generator.sample(range(6), generator.randint(2, 5))) for _ in range(count)]
     return [" ".join(WORDS[language][word] for word in words) for words in chosen]
 
 

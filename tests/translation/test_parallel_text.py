@@ -76,6 +76,17 @@ def test_tables_give_the_same_pairs_in_both_directions(tmp_path, name, lines):
     assert list(found(tmp_path, "de", "en").values()) == [[pair[::-1] for pair in PAIRS]]
 
 
+def test_a_table_is_never_taken_for_another_pair_of_languages(tmp_path):
+    write_pair(tmp_path, "de-en.train.{}")
+    for language in ("de", "fr"):
+        write_lines(tmp_path / f"val_en_{language}.tsv", [f"dog\tin {language}"])
+    assert found(tmp_path) == {"de-en.train": PAIRS, "val_en_de": [("dog", "in de")]}
+    with pytest.raises(InputError, match="does not say which languages it holds"):
+        found(write_lines(tmp_path / "pairs.tsv", ["dog\tHund"]), "en,de", "en,de")
+    with pytest.raises(InputError, match=r"--val-files: there is no file x\.en"):
+        found(tmp_path, val_files=("x.en", "x.de"))
+
+
 def test_flags_name_other_files(tmp_path):
     write_pair(tmp_path, "corpus.{}")
     write_lines(tmp_path / "held.tsv", ["a\tb"])
