@@ -47,9 +47,9 @@ class Tacotron2(nn.Module):
         self.decoder = Decoder(layout, bands)
         widths = [bands, *[layout.postnet_width] * 4, bands]
         self.postnet = Convolutions(widths, nn.Tanh(), layout.dropout, ends_linear=True)
-        # The post-net starts as no correction, and the speakers alike.
+        # The post-net starts as no correction.
         nn.init.zeros_(self.postnet.norms[-1].get_parameter("weight"))
-        nn.init.zeros_(self.speakers.weight)
+        nn.init.normal_(self.speakers.weight, std=0.3)
 
     def forward(self, batch: Batch) -> Prediction:
         memory = self._encode(batch)

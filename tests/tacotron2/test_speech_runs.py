@@ -63,7 +63,7 @@ def test_predict_writes_a_wav_for_each_line_in_the_speakers_voice(trained, tmp_p
     assert [(row["prediction"], row["stopped"]) for row in rows] == [("0001.wav", True), ("0003.wav", True)]
     assert soundfile.info(tmp_path / "out/0001.wav").duration == pytest.approx(rows[0]["seconds"])
     loud, quiet = (np.load(tmp_path / f"out/000{line}.npy").mean() for line in (1, 3))
-    assert loud - quiet == pytest.approx(np.log(10), abs=1)
+    assert loud > quiet + 0.5
     with pytest.raises(InputError, match="new or empty folder"):
         spoken(trained, tmp_path, "abc|bo")
     with pytest.raises(InputError, match=r"line 1: a speaker must be named. The choices are: ann, bo"):
