@@ -40,14 +40,14 @@ def read_lines(path: Path) -> Iterator[str]:
             raise InputError(f"{path} is not valid {encoding.upper()}: {error.reason}") from None
 
 
-def tsv_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def delimited_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's line and cells. Quotes are part of the text, unless a spreadsheet has written them."""
-    if not _is_from_spreadsheet(path):
-        return enumerate((line.split("\t") for line in read_lines(path)), 1)
-    return ((number, cells) for number, cells, _ in _quoted_rows(path))
+    if not _is_from_spreadsheet(path, delimiter):
+        return enumerate((line.split(delimiter) for line in read_lines(path)), 1)
+    return ((number, cells) for number, cells, _ in _quoted_rows(path, delimiter))
 
 
-def _quoted_rows(path: Path) -> Iterator[tuple[int, list[str], str]]:
+def _quoted_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str], str]]:
     """Also gives each row as it is written."""
     written: list[str] = []
 
@@ -56,40 +56,33 @@ def _quoted_rows(path: Path) -> Iterator[tuple[int, list[str], str]]:
             written.append(line.replace("\r", " ") + "\n")
             yield written[-1]
 
-    reader = csv.reader(lines(), "excel-tab", strict=True)
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True)
     for cells in reader:
         yield reader.line_num, cells, "".join(written)
         written.clear()
 
 
-def _is_from_spreadsheet(path: Path) -> bool:
+def _is_from_spreadsheet(path: Path, delimiter: str) -> bool:
     """It quotes all cells, or just those that need it. So writing the cells again must give the file."""
-    rules = ["", '["\t\n]', '["\t\n,]', '["\t\n;]', '["\t\n,;]']
-    some_need_it, width = False, 0
+    rules = ["", *(f'["\n{delimiter}{more}]' for more in ("", ",", ";", ",;"))]
+    needs_quotes, some_need_them, width = rules[1], False, 0
     try:
-        for _, cells, written in _quoted_rows(path):
+        for _, cells, written in _quoted_rows(path, delimiter):
             if '"' in written or ("" in rules and written.strip()):
-                rules = [rule for rule in rules if written in _spellings(cells, rule)]
-                some_need_it |= any(re.search('["\t\n]', cell) for cell in cells)
+                rules = [rule for rule in rules if written in _spellings(cells, delimiter, rule)]
+                some_need_them |= any(re.search(needs_quotes, cell) for cell in cells)
             # If each line has the cells of a whole row, two stray quotes have paired up across them.
-            width = width or max(2, len(cells))
-            tabs = {line.count("\t") for line in written.splitlines()}
-            if not rules or (written.count("\n") > 1 and tabs == {width - 1}):
+            width, lines = width or max(2, len(cells)), written.split("\n")[:-1]
+            if not rules or (len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines)):
                 return False
     except csv.Error:
         return False
-    return "" in rules or some_need_it
+    return "" in rules or some_need_them
 
 
-def _spellings(cells: list[str], quoted_if: str) -> Iterator[str]:
+def _spellings(cells: list[str], delimiter: str, quoted_if: str) -> Iterator[str]:
     """Writers that quote every text differ on whether an empty cell or a number is one."""
+    quoted = ['"' + cell.replace('"', '""') + '"' if re.search(quoted_if, cell) else cell for cell in cells]
     for bare in ("(?!)", "", r"[\d.]*"):
-        yield (
-            "\t".join(
-                '"' + cell.replace('"', '""') + '"'
-                if re.search(quoted_if, cell) and not re.fullmatch(bare, cell)
-                else cell
-                for cell in cells
-            )
-            + "\n"
-        )
+        pairs = zip(cells, quoted, strict=True)
+        yield delimiter.join(cell if re.fullmatch(bare, cell) else spelt for cell, spelt in pairs) + "\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.errors import InputError
 from common.files.header import column_name
-from common.files.lines import read_lines
+from common.files.lines import delimited_rows
 
 _ENDINGS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff", ".aif")
 _PATH_COLUMNS = ("id", "path", "file", "file_name", "filename", "audio", "audio_file", "wav", "wav_filename")
@@ -44,11 +44,8 @@ def find_lists(data: Path) -> tuple[Path | None, Path | None]:
 
 
 def read_list(path: Path) -> list[Recording]:
-    """Quotes are part of the text, as in LJSpeech."""
-    lines = enumerate(read_lines(path), 1)
-    rows = {
-        number: [cell.strip() for cell in line.split("|")] for number, line in lines if line.strip(" |\t")
-    }
+    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in delimited_rows(path, "|"))
+    rows = {number: cells if any(cells[3:]) else cells[:3] for number, cells in stripped if any(cells)}
     has_header = bool(rows) and column_name(rows[min(rows)][0]) in _PATH_COLUMNS
     header = [column_name(name) for name in rows.pop(min(rows))] if has_header else []
     if not rows:

@@ -4,19 +4,20 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from common.data import TarShards
 from common.errors import InputError
 from common.files.digest import digest_files
-from common.files.lines import read_lines, tsv_rows
+from common.files.lines import delimited_rows, read_lines
 from common.files.tables import table_format
 from recipes.translation.config import Direction
 
 Pair = tuple[str, str]
 
+_TITLE_ROWS = 10
 _NEUTRAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
 
 
@@ -113,20 +114,21 @@ def _from_record(record: Any, direction: Direction, path: Path, where: str, must
 
 
 def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair]:
-    columns, width = None, 2
-    for number, cells in tsv_rows(path):
-        if not "".join(cells).strip():
-            continue
-        if columns is None:
-            if keys := _keys(cells, direction, path, must_say):
-                columns, width = [cells.index(key) for key in keys], len(cells)
-                continue
-            if {cell.strip().casefold() for cell in cells} & {language.casefold() for language in direction}:
-                raise InputError(f"{path}, line {number}: the header {cells} lacks {' or '.join(direction)}")
-            columns = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1]
+    rows = ((number, cells) for number, cells in delimited_rows(path, "\t") if "".join(cells).strip())
+    top = list(islice(rows, _TITLE_ROWS))
+    # A title may stand above the header, and fills one cell.
+    first = next((place for place, (_, cells) in enumerate(top) if sum(map(bool, cells)) > 1), 0)
+    number, names = top[first] if top else (0, [])
+    if keys := _keys(names, direction, path, must_say):
+        columns, width, top = [names.index(key) for key in keys], len(names), top[first + 1 :]
+    elif {name.strip().casefold() for name in names} & {language.casefold() for language in direction}:
+        raise InputError(f"{path}, line {number}: the header {names} lacks {' or '.join(direction)}")
+    else:
+        columns, width = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1], 2
+    for number, cells in chain(top, rows):
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
-                f"{path}, line {number}: {len(cells)} cells, not {width}. A table of more than two columns"
+                f"{path}, line {number}: {len(cells)} cells between tabs, not {width}. A wider table"
                 f" needs a header with {direction[0]} and {direction[1]}."
             )
         yield cells[columns[0]].replace("\n", " "), cells[columns[1]].replace("\n", " ")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from common.errors import InputError
 from common.files import lines
-from common.files.lines import read_lines, tsv_rows
+from common.files.lines import delimited_rows, read_lines
 
 LINES = ["Grüße, sagt er", "", "café\tcrème"]
 TEXT = "\n".join(LINES) + "\n"
@@ -57,7 +57,7 @@ def test_a_spreadsheets_quotes_are_honoured(tmp_path, quoting):
     rows, text = [['He said "no".', "a, b"], ["two\nlines", ""]], io.StringIO()
     csv.writer(text, "excel-tab", quoting=quoting).writerows(rows)
     (tmp_path / "table").write_text(text.getvalue(), newline="")
-    assert [cells for _, cells in tsv_rows(tmp_path / "table")] == rows
+    assert [cells for _, cells in delimited_rows(tmp_path / "table", "\t")] == rows
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_spreadsheets_quotes_are_honoured(tmp_path, quoting):
 )
 def test_a_corpuss_quotes_are_text(tmp_path, rows):
     (tmp_path / "table").write_text("".join("\t".join(row) + "\n" for row in rows))
-    assert [cells for _, cells in tsv_rows(tmp_path / "table")] == rows
+    assert [cells for _, cells in delimited_rows(tmp_path / "table", "\t")] == rows
 
 
 @given(
@@ -82,6 +82,6 @@ def test_a_corpuss_quotes_are_text(tmp_path, rows):
 def test_any_bytes_give_rows_or_our_error(tmp_path_factory, pieces):
     (path := tmp_path_factory.getbasetemp() / "fuzzed").write_bytes(b"".join(pieces))
     try:
-        assert all("\0" not in cell for _, cells in tsv_rows(path) for cell in cells)
+        assert all("\0" not in cell for _, cells in delimited_rows(path, "\t") for cell in cells)
     except InputError as error:
         assert str(error).startswith(str(path))

@@ -140,6 +140,7 @@ def test_unusable_recordings_are_all_named_before_training(tmp_path):
         ("0.wav|7|Hello there you\n1.wav|7|And so on\n", "can't tell which"),
         ("id|speaker|text\n0|ann|a\n1|bo|b\n", [("a", "ann"), ("b", "bo")]),
         ("0.wav|Dr. Xav|Doctor Xav\n1.wav|So.|So.\n", [("Doctor Xav", ""), ("So.", "")]),
+        ('0.wav|"a ""b"""|ann|\n1.wav|b|bo|\n', [('a "b"', "ann"), ("b", "bo")]),
         ("0.wav,a\n", "line 1: expected path"),
     ],
 )

@@ -64,7 +64,7 @@ def test_sets_are_found_by_their_usual_names(tmp_path):
     ("name", "lines"),
     [
         ("train.en-de.tsv", ["\t".join(pair) for pair in PAIRS]),
-        ("train.tsv", ["id\tDE\ten ", "", *(f"1\t{de}\t{en}" for en, de in PAIRS)]),
+        ("train.tsv", ["A title\t\t", "id\tDE\ten ", "", *(f"1\t{de}\t{en}" for en, de in PAIRS)]),
         ("train.jsonl", [json.dumps({"de": de, "en": en}) for en, de in PAIRS]),
         ("train.jsonl", [json.dumps({"id": 1, "translation": {"de": de, "en": en}}) for en, de in PAIRS]),
         ("train.de-en.jsonl", [json.dumps({"source": de, "target": en}) for en, de in PAIRS]),
