@@ -20,10 +20,14 @@ def timed_steps(recipe: str, flags: list[str], warm_up: int, steps: int) -> tupl
         with suppress(Stopped):
             settings = training_settings(f"recipes.{recipe}", flags)
             importlib.import_module(f"recipes.{recipe}.train").main(settings, World(torch.device("cpu")))
-        trace, metrics = (
-            [json.loads(line) for line in Path(out, name).read_text().splitlines()[warm_up:]]
-            for name in ("trace.jsonl", "metrics.jsonl")
-        )
+        return recorded(Path(out), warm_up)
+
+
+def recorded(run: Path, warm_up: int) -> tuple[list[int], float]:
+    trace, metrics = (
+        [json.loads(line) for line in (run / name).read_text().splitlines()[warm_up:]]
+        for name in ("trace.jsonl", "metrics.jsonl")
+    )
     return [row for step in trace for row in step["rows"]], sum(
         1 / step["steps_per_second"] for step in metrics
     )

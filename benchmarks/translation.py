@@ -5,8 +5,6 @@ as many pairs as ours have on average, and not its default of 8, which would onl
 """
 
 import sys
-import tempfile
-import time
 from functools import partial
 from typing import Any
 
@@ -15,21 +13,14 @@ import torch
 import transformers
 
 from benchmarks.timed_run import timed_steps
+from benchmarks.trainer import trainer_rate
 from benchmarks.turns import compare
 from common.cli.options import training_settings
 from recipes.translation import data
 from recipes.translation.model import new_translator
 
-WARM_UP, STEPS, ROUNDS = 3, 40, 3
+WARM_UP, STEPS, ROUNDS = 3, 50, 3
 FLAGS = ["--preset", "laptop", "--data", sys.argv[1], "--src", "en", "--tgt", "de"]
-
-
-class TimedTrainer(transformers.Seq2SeqTrainer):
-    steps: list[tuple[float, int]]
-
-    def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        self.steps.append((time.perf_counter(), int((inputs["labels"] != -100).sum())))
-        return super().training_step(model, inputs, *arguments, **options)
 
 
 def trainer(grouped: bool, seed: int) -> float:
@@ -41,25 +32,15 @@ def trainer(grouped: bool, seed: int) -> float:
         shifted = torch.nn.functional.pad(batch["labels"][:, :-1], (1, 0), value=tokenizer.eos_token_id)
         return {**batch, "decoder_input_ids": shifted.masked_fill(shifted == -100, tokenizer.pad_token_id)}
 
-    with tempfile.TemporaryDirectory() as folder:
-        options = transformers.Seq2SeqTrainingArguments(
-            folder,
-            per_device_train_batch_size=round(config.max_tokens / training.lengths.max(axis=1).mean()),
-            train_sampling_strategy="group_by_length" if grouped else "random",
-            label_smoothing_factor=config.label_smoothing,
-            # Grouped batches fall in length through runs of 50, so a fair sample is a whole run.
-            max_steps=WARM_UP + 50 + 1,
-            seed=seed,
-            use_cpu=True,
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        timed = TimedTrainer(model, options, with_decoder_inputs, rows)
-        timed.steps = []
-        timed.remove_callback(transformers.PrinterCallback)
-        timed.train()
-    times, tokens = zip(*timed.steps[WARM_UP:], strict=True)
-    return sum(tokens[:-1]) / (times[-1] - times[0])
+    options = {
+        "per_device_train_batch_size": round(config.max_tokens / training.lengths.max(axis=1).mean()),
+        "train_sampling_strategy": "group_by_length" if grouped else "random",
+        "label_smoothing_factor": config.label_smoothing,
+        "seed": seed,
+    }
+    return trainer_rate(
+        "Seq2Seq", model, rows, with_decoder_inputs, lambda labels: (labels != -100).sum(), options
+    )
 
 
 def ours(seed: int) -> float:

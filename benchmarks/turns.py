@@ -4,10 +4,12 @@ import statistics
 from collections.abc import Callable, Mapping
 
 
-def compare(contenders: Mapping[str, Callable[[int], float]], rounds: int, unit: str) -> None:
+def compare(
+    contenders: Mapping[str, Callable[[int], float]], rounds: int, unit: str, prints: bool = True
+) -> None:
     """Each contender is given the round's number, and returns its rate."""
     table = [[measure(number) for measure in contenders.values()] for number in range(rounds)]
-    for place, name in enumerate(contenders):
+    for place, name in enumerate(contenders if prints else ()):
         ratios = [rates[place] / rates[0] for rates in table]
         print(
             f"{name:40}{statistics.median(rates[place] for rates in table):7.0f} {unit},"

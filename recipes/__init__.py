@@ -10,3 +10,9 @@ if "common" not in sys.modules:
         import common  # noqa: F401
     finally:
         del sys.path[0]
+
+# A launcher is starting a recipe as a rank, which ends this once it has its imports.
+if sys.argv[:1] == ["-m"]:
+    from common import imports
+
+    imports.begin()

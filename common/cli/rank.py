@@ -11,7 +11,7 @@ import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from common import launched, logs, stopping
+from common import imports, launched, logs, stopping
 from common.cli import link
 from common.errors import Ending, OutOfMemory, Planned, RunFailed, Stopped
 from common.setting_types import seconds
@@ -48,6 +48,7 @@ def run_rank(job: Job) -> int:
     except OSError as error:
         raise RunFailed(f"rank {launched.rank()} can't reach the command that started it: {error}") from None
 
+    imports.begin()
     from common.training.hardware import configure
     from common.world import join
     from common.world.watchdog import Watchdog
@@ -63,6 +64,9 @@ def run_rank(job: Job) -> int:
         world = watchdog.world = join(job.settings.device)
         logs.start(job.package, world.is_main)
         function = getattr(importlib.import_module(f"{job.package}.{job.module}"), job.function)
+        if training:
+            importlib.import_module("torch._dynamo")  # The optimiser would, later.
+        imports.end()
         try:
             function(*job.arguments, job.settings, world)
         except (Stopped, Planned) as orderly:

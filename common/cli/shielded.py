@@ -11,6 +11,7 @@ import threading
 from importlib.metadata import entry_points
 from typing import Any
 
+from common import imports
 from common.stopping import STOP_SIGNALS, end_with_parent
 
 
@@ -33,7 +34,10 @@ def main() -> None:
     signal.signal, signal.pthread_sigmask = set_other_handlers, mask_others  # type: ignore[assignment]
     sys.warnoptions.append("ignore:resource_tracker")  # It would report what it tidies up after a kill.
     del sys.argv[0]
-    sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
+    imports.begin()
+    launcher = entry_points(group="console_scripts")[sys.argv[0]].load()
+    imports.end()
+    sys.exit(launcher())
 
 
 def _pass_stops_to_supervisor() -> None:

@@ -126,6 +126,7 @@ def _take_steps(
     saved_at = step_began = time.monotonic()
     with closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as shares:
         for share in copied_ahead(shares, world.device):
+            waited = time.monotonic() - step_began
             lr = learning_rate(settings, progress.step + 1, progress.total)
             # After a save that failed in the background, the next one raises its error on every rank.
             requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS or saver.failed]
@@ -136,7 +137,7 @@ def _take_steps(
             progress.advance(plan)
             step = progress.step
             stepper.average.update(step, progress.total)
-            tracker.step(step, len(share.step), time.monotonic() - step_began, result)
+            tracker.step(step, len(share.step), time.monotonic() - step_began, waited, result)
             if settings.trace:
                 tracker.trace(step, _consumed_rows(share, world))
 

@@ -12,7 +12,12 @@ from common.files.atomic import write_text
 from common.training.exhibits import Exhibit, Listing, Picture, Sound
 
 _MOST_POINTS = 1000
-_CURVES = {"loss": "loss", "lr": "learning rate", "rows_per_second": "rows a second"}
+_CURVES = {
+    "loss": "loss",
+    "lr": "learning rate",
+    "rows_per_second": "rows a second",
+    "data_wait": "share of time waiting for data",
+}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; }
 h2 { font-size: 1.1em; margin-top: 2em; overflow-wrap: anywhere; }

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 METRICS, TRACE = "metrics.jsonl", "trace.jsonl"
 _REPORT_SECONDS = 120
+_LONG_WAIT, _SETTLING_STEPS = 0.3, 20
 
 
 class Tracker:
@@ -42,14 +43,17 @@ class Tracker:
         self._first_step, self._started = done, time.monotonic()
         self._settings, self._reported_at = settings, self._started
         self._rows = self._steps = 0
-        self._seconds = 0.0
+        self._seconds = self._waited = 0.0
+        self._has_named_the_input = False
         hidden = not (world.is_main and sys.stdout.isatty())
         # A container's terminal may report a size of 0, at which tqdm would draw nothing.
         sized = not hidden and min(os.get_terminal_size(sys.stdout.fileno())) > 0
         size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 100, "nrows": 24}
         self._bar = tqdm(total=total, initial=done, unit="step", disable=hidden, file=sys.stdout, **size)
 
-    def step(self, step: int, rows: int, seconds: float, result: StepResult) -> None:
+    def step(self, step: int, rows: int, seconds: float, waited: float, result: StepResult) -> None:
+        """`waited` is the part of the `seconds` in which this rank waited for its data."""
+        self._waited += waited
         self._rows, self._steps, self._seconds = self._rows + rows, self._steps + 1, self._seconds + seconds
         self._bar.set_postfix_str(f"loss {result.loss:.4f}", refresh=False)
         self._bar.update()
@@ -62,7 +66,7 @@ class Tracker:
         rate = self._rows / self._seconds
         entry: dict[str, Any] = {"step": step, "epoch": epoch, "loss": result.loss, "lr": lr}
         entry |= {"grad_norm": result.grad_norm, "rows_per_second": rate}
-        entry |= {"steps_per_second": self._steps / self._seconds}
+        entry |= {"steps_per_second": self._steps / self._seconds, "data_wait": self._waited / self._seconds}
         optional = {
             "terms": len(result.terms) > 1 and result.terms,
             "skipped": result.skipped,
@@ -72,13 +76,24 @@ class Tracker:
         self._append(METRICS, entry)
         if self._wandb:
             self._wandb.log(entry)
-        self._rows, self._steps, self._seconds = 0, 0, 0.0
+        # The first steps also wait for the workers to start.
+        if entry["data_wait"] > _LONG_WAIT and step - self._first_step > _SETTLING_STEPS:
+            self._name_the_input(entry["data_wait"])
+        self._rows, self._steps, self._seconds, self._waited = 0, 0, 0.0, 0.0
 
         left = (time.monotonic() - self._started) / (step - self._first_step) * (self._total - step)
         line = f"step {step}/{self._total}  epoch {epoch}  loss {result.loss:.4f}  lr {lr:.2e}"
         log.info("%s  %.0f rows/s  %s left", line, rate, tqdm.format_interval(left), extra=logs.SHOWN_BY_BAR)
         if scores:
             log.info("step %d  validation: %s", step, describe(scores))
+
+    def _name_the_input(self, share: float) -> None:
+        if not self._has_named_the_input:
+            advice = f"Try more --workers than {self._settings.workers}, or a faster disk."
+            log.warning(
+                "the input is the bottleneck: %.0f%% of a step waits for data. %s", 100 * share, advice
+            )
+        self._has_named_the_input = True
 
     def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
         """To the last record, which is that of the step whose validation a stop put off."""

@@ -40,6 +40,8 @@ class Config(LabelOptions, Settings):
     """What the labels are. Default: found from the training data."""
     max_length: Count = 128
     """Longer rows are cut to this many tokens."""
+    pack: bool = False
+    """Lay training rows end to end instead of padding them: faster, with other dropout masks."""
     balance_classes: bool = False
     """Draw every class equally often, with replacement."""
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None

@@ -14,6 +14,7 @@ from common.world import World
 from recipes.bert.config import Config
 from recipes.bert.data import load_corpus
 from recipes.bert.model import Pretrained, save_model
+from recipes.bert.packing import logits_of, packing_for
 from recipes.bert.scoring import METRICS, loss_sum, score
 from recipes.bert.tokens import Collator
 
@@ -37,13 +38,13 @@ def main(config: Config, world: World) -> None:
 
     def sums(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
         # transformers' own loss is a mean over the micro-batch, which would depend on the cut.
-        return {"loss": loss_sum(model(**batch["inputs"]).logits, batch["targets"], labels.kind)}
+        return {"loss": loss_sum(logits_of(model, batch), batch["targets"], labels.kind)}
 
     task = Task(
         recipe=__package__,
         inputs=corpus.digests | {"the model (--model or --init-from)": pretrained.identity()},
         dataset=corpus.train,
-        collate=collate,
+        collate=packing_for(model, corpus.train, collate) if config.pack else collate,
         lengths=corpus.train.lengths,
         weights=class_balanced_weights(corpus.train.targets) if config.balance_classes else None,
         objective=Objective(sums, counts={"loss": lambda batch: len(batch["targets"])}),

@@ -4,7 +4,19 @@ import json
 
 import pytest
 
-from support import ROOT, SHARED, lines, losses, needs_shared, results, run, samestep, weights_hash
+from support import (
+    ROOT,
+    SHARED,
+    lines,
+    losses,
+    needs_shared,
+    on_ranks,
+    results,
+    run,
+    samestep,
+    train_recipe,
+    weights_hash,
+)
 from toy.encoder import write_colours
 
 pytestmark = pytest.mark.xdist_group("bert-processes")
@@ -20,7 +32,10 @@ def train(encoder, tmp_path_factory):
     usual = ["--model", encoder, "--data", write_colours(folder, train=122), "--lr", 0.005, "--epochs", 2]
     usual += ["--global-batch", 10, "--micro-batches", 4, "--log-every", 1, "--trace"]
 
-    def train(out, *flags, status=0):
+    def train(out, *flags, status=0, ranks=None):
+        if ranks:  # Real processes too, but forked, which spares their imports.
+            assert all(on_ranks(ranks, train_recipe, "bert", [*usual, "--out", out, *flags]))
+            return out
         run(ROOT / "launch/train.sh", "bert", *usual, "--out", out, *flags, cwd=folder, status=status)
         return out
 
@@ -36,19 +51,19 @@ def reference(train, tmp_path_factory):
 
 @pytest.mark.parametrize("processes", [2, 3, 5])
 def test_exact_gives_one_hash(train, reference, tmp_path, processes):
-    assert weights_hash(train(tmp_path, *EXACT, "--nproc", processes)) == weights_hash(reference)
+    assert weights_hash(train(tmp_path, *EXACT, ranks=processes)) == weights_hash(reference)
     assert lines(tmp_path / "predictions.jsonl") == lines(reference / "predictions.jsonl")
 
 
 def test_a_run_stopped_mid_epoch_on_three_goes_on_on_two(train, reference, tmp_path):
     train(tmp_path, *EXACT, "--nproc", 3, "--stop-at", 17, status=75)
     assert len(losses(tmp_path)) == 17
-    assert weights_hash(train(tmp_path, *EXACT, "--nproc", 2)) == weights_hash(reference)
+    assert weights_hash(train(tmp_path, *EXACT, ranks=2)) == weights_hash(reference)
     assert lines(tmp_path / "trace.jsonl") == lines(reference / "trace.jsonl")
 
 
 def test_equal_micro_batches_give_the_same_losses_without_exact(train, reference, tmp_path):
-    assert losses(train(tmp_path, "--nproc", 3))[:20] == pytest.approx(losses(reference)[:20], abs=1e-4)
+    assert losses(train(tmp_path, ranks=3))[:20] == pytest.approx(losses(reference)[:20], abs=1e-4)
 
 
 @needs_shared
@@ -57,7 +72,7 @@ def test_sst2s_dev_rows_are_each_scored_once_on_three_processes(train, tmp_path)
     (tmp_path / "data").mkdir()
     for name in ("train.tsv", "dev.tsv"):
         (tmp_path / "data" / name).symlink_to(dev)
-    out = train(tmp_path / "run", "--data", tmp_path / "data", "--global-batch", 200, "--nproc", 3)
+    out = train(tmp_path / "run", "--data", tmp_path / "data", "--global-batch", 200, ranks=3)
     labels = [line[-1] for line in dev.read_text().splitlines()[1:]]
     rows = lines(out / "predictions.jsonl")
     assert [(row["line"], row["label"]) for row in rows] == list(enumerate(labels, 2))

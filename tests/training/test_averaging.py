@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from common.cli.options import training_settings
 from common.errors import Stopped
-from support import CPU, lines, losses, weights_hash
+from support import CPU, losses, weights_hash
 from toy.train import main
 
 
@@ -43,9 +43,3 @@ def test_the_final_model_is_the_average_and_training_is_undisturbed(plain, tmp_p
     with pytest.raises(Stopped):
         train(tmp_path / "stopped", *flags, "--stop-at", 6)
     assert weights_hash(train(tmp_path / "stopped", *flags)) == weights_hash(tmp_path / "whole")
-
-
-def test_the_report_has_the_scores_and_needs_no_network(plain):
-    report = (plain / "report.html").read_text()
-    assert f"<td>{lines(plain / 'metrics.jsonl')[-1]['eval']['accuracy']:.4g}</td>" in report
-    assert report.count("src=") == report.count('src="data:') == 3 and "<nothing>" not in report

@@ -1,0 +1,87 @@
+"""The shared loop beside a bare hand-written one: `python -m benchmarks.loop`.
+
+Under `torchrun --nproc-per-node 2 -m benchmarks.loop`, the bare loop is plain DDP, and --exact joins in.
+Both have random inputs, fused AdamW, clipping, and one thread for each process.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+import transformers
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from benchmarks.timed_run import recorded
+from benchmarks.turns import compare
+from common.data import SyntheticDataset
+from common.errors import Stopped
+from common.settings import Settings
+from common.training import Objective, Task, train
+from common.world import World, join
+
+ROWS_PER_RANK, WARM_UP, STEPS, ROUNDS = 32, 2, 6, 5
+
+
+def minilm() -> nn.Module:
+    sizes: Any = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+
+
+def loss(model: nn.Module, batch: list[Tensor], reduction: str) -> Tensor:
+    output = model(batch[0])
+    return nn.functional.cross_entropy(getattr(output, "logits", output), batch[1], reduction=reduction)
+
+
+def bare(build: Callable[[], nn.Module], rows: SyntheticDataset, world: World, _: int) -> float:
+    model = nn.parallel.DistributedDataParallel(build()) if world.size > 1 else build()
+    optimizer, times = torch.optim.AdamW(model.parameters(), fused=True), []
+    for __, batch in zip(range(WARM_UP + STEPS), DataLoader(rows, ROWS_PER_RANK, shuffle=True), strict=False):
+        optimizer.zero_grad()
+        loss(model, batch, "mean").backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        times.append(time.perf_counter())
+    return STEPS * ROWS_PER_RANK * world.size / (times[-1] - times[WARM_UP - 1])
+
+
+def ours(build: Callable[[], nn.Module], rows: SyntheticDataset, world: World, exact: bool, _: int) -> float:
+    objective = Objective(
+        lambda model, batch: {"loss": loss(model, batch, "sum")}, {"loss": lambda batch: len(batch[1])}
+    )
+    task = Task(recipe="benchmark", inputs={}, dataset=rows, objective=objective, export=lambda _: None)
+    torch.use_deterministic_algorithms(exact)
+    with tempfile.TemporaryDirectory() as out:
+        size: Any = {"global_batch": ROWS_PER_RANK * world.size, "micro_batches": world.size, "exact": exact}
+        settings = Settings(
+            out=Path(out), max_steps=99, stop_at=WARM_UP + STEPS, log_every=1, trace=True, **size
+        )
+        with suppress(Stopped):
+            train(build(), task, settings, world)
+        trained_on, seconds = world.on_main(lambda: recorded(Path(out), WARM_UP))
+    torch.use_deterministic_algorithms(False)
+    return len(trained_on) / seconds
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    world = join("cpu")
+    models: Any = {
+        "MiniLM-L6, 16 tokens": (minilm, SyntheticDataset(10_000, [16], 2, dtype=torch.long, high=30_000)),
+        "ResNet-18, 64 pixels": (torchvision.models.resnet18, SyntheticDataset(10_000, [3, 64, 64])),
+    }
+    for name, given in models.items():
+        contenders = {
+            f"{name}: bare": partial(bare, *given, world),
+            "ours": partial(ours, *given, world, False),
+        }
+        if world.size > 1:
+            contenders["ours, --exact"] = partial(ours, *given, world, True)
+        compare(contenders, ROUNDS, "rows a second", prints=world.is_main)
+    world.close()

@@ -1,0 +1,107 @@
+"""`--pack`: rows lie end to end in a few lanes, so that steps stay random and hardly any padding is computed.
+
+A mask keeps each row to itself. Models differ in how they take masks and positions, and some go wrong
+without a word, so `packing_for` first compares the logits with those of padded rows.
+"""
+
+import heapq
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.training.evaluation import evaluating
+from recipes.bert.tokens import Collator, TextDataset, Tokens
+
+log = logging.getLogger(__name__)
+
+# Attention costs the square of a lane's length, and narrower lanes fill less evenly.
+_LANE_TOKENS = 64
+_CHECKED_ROWS = 4
+
+Row = tuple[Tokens, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Packer:
+    pad: int
+    has_segments: bool
+    first_position: int
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        places, shape = _laid_out([len(tokens) for tokens, _ in rows])
+        ids, owners = np.full(shape, self.pad), np.full(shape, -1)
+        segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        for owner, ((tokens, _), (lane, start)) in enumerate(zip(rows, places, strict=True)):
+            span = lane, slice(start, start + len(tokens))
+            ids[span], segments[span], owners[span] = tokens[:, 0], tokens[:, 1], owner
+            positions[span] = self.first_position + np.arange(len(tokens))
+        inputs = {"input_ids": ids, "position_ids": positions} | (
+            {"token_type_ids": segments} if self.has_segments else {}
+        )
+        return {
+            "inputs": {name: torch.from_numpy(values) for name, values in inputs.items()},
+            "owners": torch.from_numpy(owners),
+            "starts": torch.tensor([lane * shape[1] + start for lane, start in places]),
+            "targets": torch.from_numpy(np.stack([target for _, target in rows])),
+        }
+
+
+def _laid_out(lengths: list[int]) -> tuple[list[tuple[int, int]], tuple[int, int]]:
+    """Each row's lane and start, and the lanes' number and length. The longest goes into the emptiest."""
+    lanes = [(0, lane) for lane in range(max(1, sum(lengths) // max(_LANE_TOKENS, *lengths)))]
+    places = {}
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        filled, lane = lanes[0]
+        places[row] = lane, filled
+        heapq.heapreplace(lanes, (filled + lengths[row], lane))
+    return [places[row] for row in range(len(lengths))], (len(lanes), max(lanes)[0])
+
+
+def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
+    """Of a packed or a padded batch."""
+    if "owners" not in batch:
+        return model(**batch["inputs"]).logits
+
+    def keep_first_tokens(_: Any, __: Any, output: Any) -> None:
+        # The model's own head then finds each row's first token where it always does.
+        output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[batch["starts"], None]
+
+    owners, layers = (
+        batch["owners"],
+        getattr(model.base_model, "encoder", None) or model.base_model.transformer,
+    )
+    sees = (owners[:, :, None] == owners[:, None])[:, None]
+    # Added to the scores, which every kind of attention understands.
+    mask = torch.where(sees, 0.0, torch.finfo(torch.float16).min)
+    with layers.register_forward_hook(keep_first_tokens):
+        return model(**batch["inputs"], attention_mask=mask).logits
+
+
+def packing_for(model: Any, dataset: TextDataset, padded: Collator) -> Packer | Collator:
+    """Falls back to `padded` for a model that gives other logits when packed."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    # RoBERTa and its kin count positions from after the padding token's id.
+    packer = Packer(padded.padding[0], padded.has_segments, getattr(embeddings, "padding_idx", -1) + 1)
+    # Short enough to share a lane, and of unlike lengths.
+    some = (dataset[place % len(dataset)] for place in range(_CHECKED_ROWS))
+    rows = [
+        (tokens[: _LANE_TOKENS // _CHECKED_ROWS - place], target)
+        for place, (tokens, target) in enumerate(some)
+    ]
+    with torch.no_grad(), evaluating(model):
+        expected = logits_of(model, padded(rows))
+        try:
+            found = logits_of(model, packer(rows))
+            error = (found - expected).abs().max() / expected.abs().max()
+            fault = None if found.shape == expected.shape and error < 1e-4 else "its logits would change"
+        except Exception as refusal:
+            fault = f"it fails with {type(refusal).__name__}"
+    if fault:
+        log.warning("--pack does not suit this model (%s), so rows are padded", fault)
+    return padded if fault else packer

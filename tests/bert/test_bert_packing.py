@@ -1,0 +1,77 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from recipes.bert.packing import Packer, logits_of, packing_for
+from recipes.bert.tokens import Collator
+from support import results, train_recipe
+from toy.encoder import write_colours
+
+SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 16,
+    "hidden_dim": 16,
+}
+
+
+def rows_of(lengths):
+    generator = np.random.default_rng(0)
+    return [
+        (np.column_stack([generator.integers(5, 50, n), np.arange(n) > n // 2]), np.int64(0)) for n in lengths
+    ]
+
+
+def model_and_collator(kind):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, vocab_size=50, pad_token_id=1, initializer_range=0.3, **SIZES)
+    names = ["token_type_ids"] * (kind == "bert")
+    tokenizer = SimpleNamespace(
+        pad_token_id=1, pad_token_type_id=0, model_input_names=names, padding_side="right"
+    )
+    return AutoModelForSequenceClassification.from_config(config).eval(), Collator(tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+def test_packed_rows_give_the_padded_logits_and_gradients(kind):
+    (model, padded), rows = model_and_collator(kind), rows_of([3, 70, 9, 12, 2, 40, 33, 5])
+    packed = packing_for(model, rows, padded)(rows)
+    assert packed["owners"].shape == (2, 87)
+    both = [logits_of(model, batch) for batch in (packed, padded(rows))]
+    torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(logits.square().sum(), list(model.parameters())) for logits in both)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_that_packing_would_change_falls_back(caplog):
+    model, padded = model_and_collator("bert")
+    # Like a model that numbers the positions itself.
+    model.bert.register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"position_ids": None}), with_kwargs=True
+    )
+    assert packing_for(model, rows_of([9, 30]), padded) is padded
+    assert "its logits would change" in caplog.text
+
+
+@given(st.lists(st.integers(1, 130), min_size=1, max_size=40))
+def test_every_row_lies_whole_in_one_lane(lengths):
+    rows = rows_of(lengths)
+    batch = Packer(0, True, 0)(rows)
+    for owner, ((tokens, _), start) in enumerate(zip(rows, batch["starts"], strict=True)):
+        assert batch["inputs"]["input_ids"][batch["owners"] == owner].tolist() == tokens[:, 0].tolist()
+        assert (batch["owners"].flatten()[start], batch["inputs"]["position_ids"].flatten()[start]) == (
+            owner,
+            0,
+        )
+
+
+def test_a_packed_run_learns(encoder, tmp_path, caplog):
+    flags = ["--model", encoder, "--data", write_colours(tmp_path), "--out", tmp_path / "run", "--pack"]
+    train_recipe("bert", [*flags, "--lr", 0.01, "--global-batch", 16, "--epochs", 10])
+    assert results(tmp_path / "run")["eval"]["accuracy"] == 1 and "does not suit" not in caplog.text
