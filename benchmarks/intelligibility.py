@@ -10,14 +10,14 @@ from pathlib import Path
 
 import soxr
 import torch
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+import transformers
 
 from common.data import seed_generators
 from common.runs import model_folder
 from recipes.tacotron2.audio import Floats, read_sound
 from recipes.tacotron2.card import normalised
 from recipes.tacotron2.data import Speech, collate, load_clips
-from recipes.tacotron2.lists import read_list
+from recipes.tacotron2.lists import Recording, read_list
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.vocoder import griffin_lim
 
@@ -45,28 +45,34 @@ def transcribed(sounds: list[Floats], rate: int) -> list[str]:
     return heard
 
 
-if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    name = sys.argv[3] if len(sys.argv) > 3 else "openai/whisper-base"
-    processor, whisper = (
-        WhisperProcessor.from_pretrained(name),
-        WhisperForConditionalGeneration.from_pretrained(name),
-    )
-    model, recordings = Tacotron2.load(model_folder(Path(sys.argv[1]))).eval(), read_list(Path(sys.argv[2]))
-    audio, said = model.card.audio, [words(recording.text) for recording in recordings]
-    most_words = max(map(len, said))
+@torch.no_grad()
+def voices_of(run: Path, recordings: list[Recording]) -> tuple[dict[str, list[Floats]], int]:
+    """Three sounds for each recording, and their sample rate."""
+    model = Tacotron2.load(model_folder(run)).eval()
+    audio = model.card.audio
     speech = Speech(*load_clips(recordings, audio, model.card.text, None), model.card)
     rows = [speech[row] for row in range(len(speech))]
     seed_generators(0)
     spoken = model.speak(collate(rows))
     print(f"{sum(utterance.stopped for utterance in spoken)} of {len(rows)} utterances stop by themselves")
-    voices = {
+    return {
         "recorded": [read_sound(recording.path, audio.sample_rate) for recording in recordings],
         "recorded, through Griffin-Lim": [griffin_lim(mel, audio) for _, _, mel in rows],
         "spoken by the run": [griffin_lim(utterance.mel, audio) for utterance in spoken],
-    }
+    }, audio.sample_rate
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    name = sys.argv[3] if len(sys.argv) > 3 else "openai/whisper-base"
+    processor = transformers.WhisperProcessor.from_pretrained(name)
+    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    recordings = read_list(Path(sys.argv[2]))
+    said = [words(recording.text) for recording in recordings]
+    most_words = max(map(len, said))
+    voices, rate = voices_of(Path(sys.argv[1]), recordings)
     for title, sounds in voices.items():
-        heard = transcribed(sounds, audio.sample_rate)
+        heard = transcribed(sounds, rate)
         errors = [edits(words(text), wanted) for text, wanted in zip(heard, said, strict=True)]
         print(f"{title}: {sum(errors) / sum(map(len, said)):.1%} word errors, {errors.count(0)} texts right")
         print("  ", heard[:10])

@@ -21,6 +21,8 @@ class Machine(Launch):
     """auto is CUDA where there is a GPU."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Of the forward pass; weights stay fp32. fp16 trains with loss scaling."""
+    tf32: bool = False
+    """On CUDA, round the factors of fp32 matrix products to 10 bits, as torch does for convolutions."""
     threads: Free[Count | None] = None
     """CPU threads of each process. Default: its share of the cores, or 1 with --exact."""
     workers: Free[Whole] = 0
@@ -130,7 +132,7 @@ class Settings(Machine):
     """Train through torch.compile."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """AdamW is fused, and SGD has plain momentum."""
+    """Both are fused, and SGD has plain momentum."""
     lr: Amount = 1e-3
     """The peak learning rate."""
     weight_decay: Amount = 0.01

@@ -60,7 +60,7 @@ def run_rank(job: Job) -> int:
     watchdog = Watchdog(seconds(job.settings.hang_timeout), lambda message: fail(RunFailed(message)))
     ending: Ending | None = None
     try:
-        configure(job.settings.threads, exact=bool(training and training.exact))
+        configure(job.settings.threads, bool(training and training.exact), job.settings.tf32)
         world = watchdog.world = join(job.settings.device)
         logs.start(job.package, world.is_main)
         function = getattr(importlib.import_module(f"{job.package}.{job.module}"), job.function)

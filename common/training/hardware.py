@@ -12,10 +12,12 @@ from common.settings import Machine
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def configure(threads: int | None, exact: bool) -> None:
+def configure(threads: int | None, exact: bool, tf32: bool = False) -> None:
     """Call this before any work on a device."""
     if threads or exact:
         torch.set_num_threads(threads or 1)
+    if tf32:
+        torch.backends.cuda.matmul.allow_tf32 = True
     if exact:
         # cuBLAS is repeatable only with a fixed workspace.
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"

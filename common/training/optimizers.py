@@ -24,7 +24,7 @@ def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimize
         {"params": spared, "weight_decay": 0.0},
     ]
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, settings.lr, settings.momentum)
+        return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=True)
     return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
 
 

@@ -9,14 +9,18 @@ class RunningStats:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        self._buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        # Buffers of one type move in one kernel. ResNet-50 has 159 of them.
+        self._kinds: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in (buffer for norm in norms for buffer in norm.buffers(recurse=False)):
+            self._kinds.setdefault(buffer.dtype, []).append(buffer.view(-1))
+        self._sizes = [sum(map(len, buffers)) for buffers in self._kinds.values()] or [0]
         self._nothing = torch.zeros(0, dtype=torch.float64, device=device)
 
     def read(self) -> Tensor:
-        return torch.cat([self._nothing, *(buffer.flatten() for buffer in self._buffers)])
+        return torch.cat([self._nothing, *map(torch.cat, self._kinds.values())])
 
     def write(self, values: Tensor) -> None:
-        pieces = values.split([buffer.numel() for buffer in self._buffers]) if self._buffers else ()
-        for buffer, piece in zip(self._buffers, pieces, strict=True):
+        for (dtype, buffers), part in zip(self._kinds.items(), values.split(self._sizes), strict=False):
             # An average of equal counts can fall a hair short of the count.
-            buffer.copy_((piece if buffer.is_floating_point() else piece.round()).view_as(buffer))
+            pieces = (part if dtype.is_floating_point else part.round()).to(dtype)
+            torch._foreach_copy_(buffers, pieces.split([len(buffer) for buffer in buffers]))

@@ -76,7 +76,7 @@ class Stepper:
         self.average = WeightAverage(model, settings)
         self._sums = _Sums(model, objective)
         if settings.compile:
-            self._sums.compile(dynamic=True)
+            self._sums.compile(dynamic=None if objective.steady_shapes else True)
         self._wrapped = self._sums if settings.exact else world.wrap(self._sums)
 
     def step(self, share: Share, lr: float, requests: Sequence[bool] = ()) -> StepResult:
@@ -95,13 +95,12 @@ class Stepper:
         names = list(self.objective.counts)
         widths = [len(requests), len(names), len(stats_before)]
         table = stats_before.new_zeros(share.count if self.settings.exact else 1, sum(widths))
-        table[0, : len(requests)] = torch.tensor(requests)
+        table[0, : len(requests)] = torch.tensor(requests).to(table.device, non_blocking=True)
         for index, report in reports.items():
             table[index % len(table), len(requests) :] += report
         votes, terms, stats = self.world.sum(table).sum(dim=0).split(widths)
-        scaled_norm, *values = torch.cat(
-            [norm[None], terms, votes]
-        ).tolist()  # The step's one wait for the GPU.
+        # The step's one wait for the GPU.
+        scaled_norm, *values = torch.cat([norm[None], terms, votes]).tolist()
 
         scale = self._scale.value if self._scale else 1.0
         losses, grad_norm = dict(zip(names, values, strict=False)), scaled_norm / scale

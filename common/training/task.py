@@ -22,6 +22,8 @@ class Objective:
     """From the model and a batch, each term's sum. Never a mean: a mean of means depends on the cut."""
     counts: Mapping[str, Callable[[Any], float]]
     """For each term, how many rows, tokens or frames a collated batch holds."""
+    steady_shapes: bool = False
+    """Most batches have one shape, so that --compile should make kernels for it and not for any."""
 
 
 @dataclass(frozen=True)

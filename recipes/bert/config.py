@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from common.errors import InputError
 from common.files.header import Header
 from common.setting_types import Count, Free, Whole
 from common.settings import EvalSettings, PredictSettings, Recipe, Settings
@@ -42,12 +43,21 @@ class Config(LabelOptions, Settings):
     """Longer rows are cut to this many tokens."""
     pack: bool = False
     """Lay training rows end to end instead of padding them: faster, with other dropout masks."""
+    varlen: bool = False
+    """With --pack: keep rows apart by attention kernels for variable lengths, not by a mask. For CUDA."""
     balance_classes: bool = False
     """Draw every class equally often, with replacement."""
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
     """Validate on this share of the training rows. Default: 0.1 if there is no dev or test file."""
     split_seed: Whole = 0
     """Chooses the held-out rows, so that a sweep over --seed keeps them."""
+
+    def check(self) -> None:
+        super().check()
+        if self.varlen and not self.pack:
+            raise InputError("--varlen is a way of packing, so it needs --pack")
+        if self.varlen and (self.exact or self.compile):
+            raise InputError("--varlen is not shown to work with --exact or --compile")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import heapq
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.training.evaluation import evaluating
+from recipes.bert import varlen
 from recipes.bert.tokens import Collator, TextDataset, Tokens
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 # Attention costs the square of a lane's length, and narrower lanes fill less evenly.
 _LANE_TOKENS = 64
 _CHECKED_ROWS = 4
+_TAKE_READY_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 Row = tuple[Tokens, NDArray[Any]]
 
@@ -32,9 +35,13 @@ class Packer:
     pad: int
     has_segments: bool
     first_position: int
+    in_one_lane: bool = False
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        places, shape = _laid_out([len(tokens) for tokens, _ in rows])
+        lengths = [len(tokens) for tokens, _ in rows]
+        offsets = [0, *accumulate(lengths)]
+        in_order = [(0, start) for start in offsets[:-1]], (1, offsets[-1])
+        places, shape = in_order if self.in_one_lane else _laid_out(lengths)
         ids, owners = np.full(shape, self.pad), np.full(shape, -1)
         segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         for owner, ((tokens, _), (lane, start)) in enumerate(zip(rows, places, strict=True)):
@@ -49,6 +56,9 @@ class Packer:
             "owners": torch.from_numpy(owners),
             "starts": torch.tensor([lane * shape[1] + start for lane, start in places]),
             "targets": torch.from_numpy(np.stack([target for _, target in rows])),
+            "bounds": varlen.Bounds(torch.tensor(offsets), min(lengths), max(lengths))
+            if self.in_one_lane
+            else None,
         }
 
 
@@ -66,28 +76,35 @@ def _laid_out(lengths: list[int]) -> tuple[list[tuple[int, int]], tuple[int, int
 def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
     """Of a packed or a padded batch."""
     if "owners" not in batch:
-        return model(**batch["inputs"]).logits
+        inputs = dict(batch["inputs"])
+        if model.config.model_type in _TAKE_READY_MASKS and model.config._attn_implementation == "sdpa":
+            # Given rows by tokens, transformers waits for the GPU to say whether any is padding.
+            inputs["attention_mask"] = inputs["attention_mask"][:, None, None].bool()
+        return model(**inputs).logits
 
     def keep_first_tokens(_: Any, __: Any, output: Any) -> None:
         # The model's own head then finds each row's first token where it always does.
         output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[batch["starts"], None]
 
-    owners, layers = (
-        batch["owners"],
-        getattr(model.base_model, "encoder", None) or model.base_model.transformer,
-    )
-    sees = (owners[:, :, None] == owners[:, None])[:, None]
-    # Added to the scores, which every kind of attention understands.
-    mask = torch.where(sees, 0.0, torch.finfo(torch.float16).min)
+    layers = getattr(model.base_model, "encoder", None) or model.base_model.transformer
     with layers.register_forward_hook(keep_first_tokens):
+        if batch["bounds"]:
+            return model(**batch["inputs"], bounds=batch["bounds"]).logits
+        sees = (batch["owners"][:, :, None] == batch["owners"][:, None])[:, None]
+        # Added to the scores, which every kind of attention understands.
+        mask = torch.where(sees, 0.0, torch.finfo(torch.float16).min)
         return model(**batch["inputs"], attention_mask=mask).logits
 
 
-def packing_for(model: Any, dataset: TextDataset, padded: Collator) -> Packer | Collator:
+def packing_for(
+    model: Any, dataset: TextDataset, padded: Collator, use_varlen: bool = False
+) -> Packer | Collator:
     """Falls back to `padded` for a model that gives other logits when packed."""
     embeddings = getattr(model.base_model, "embeddings", None)
     # RoBERTa and its kin count positions from after the padding token's id.
-    packer = Packer(padded.padding[0], padded.has_segments, getattr(embeddings, "padding_idx", -1) + 1)
+    packer = Packer(
+        padded.padding[0], padded.has_segments, getattr(embeddings, "padding_idx", -1) + 1, use_varlen
+    )
     # Short enough to share a lane, and of unlike lengths.
     some = (dataset[place % len(dataset)] for place in range(_CHECKED_ROWS))
     rows = [
@@ -97,6 +114,8 @@ def packing_for(model: Any, dataset: TextDataset, padded: Collator) -> Packer | 
     with torch.no_grad(), evaluating(model):
         expected = logits_of(model, padded(rows))
         try:
+            if use_varlen:
+                model.set_attn_implementation(varlen.NAME)
             found = logits_of(model, packer(rows))
             error = (found - expected).abs().max() / expected.abs().max()
             fault = None if found.shape == expected.shape and error < 1e-4 else "its logits would change"

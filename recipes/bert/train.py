@@ -44,7 +44,7 @@ def main(config: Config, world: World) -> None:
         recipe=__package__,
         inputs=corpus.digests | {"the model (--model or --init-from)": pretrained.identity()},
         dataset=corpus.train,
-        collate=packing_for(model, corpus.train, collate) if config.pack else collate,
+        collate=packing_for(model, corpus.train, collate, config.varlen) if config.pack else collate,
         lengths=corpus.train.lengths,
         weights=class_balanced_weights(corpus.train.targets) if config.balance_classes else None,
         objective=Objective(sums, counts={"loss": lambda batch: len(batch["targets"])}),

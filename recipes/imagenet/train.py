@@ -66,7 +66,7 @@ def main(config: Config, world: World) -> None:
         phases=phases,
         repeats=config.repeats,
         min_rows=2,
-        objective=Objective(sums, counts={"loss": lambda batch: len(batch[1])}),
+        objective=Objective(sums, counts={"loss": lambda batch: len(batch[1])}, steady_shapes=True),
         evaluations={name: partial(score, model, images, config, world) for name, images in scored.items()},
         validation=Validation("val", metric, metric == "loss") if "val" in scored else None,
         export=model.save,

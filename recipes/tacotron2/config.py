@@ -75,6 +75,8 @@ class Config(Layout, Audio, Settings):
     """Of an utterance's one last step, against its many others."""
     guided_attention: Amount = 0.0
     """The weight of a loss on attention far from the diagonal, with which it aligns much sooner."""
+    cuda_graphs: bool = False
+    """Replay the decoder's loop as CUDA graphs in training."""
 
     def check(self) -> None:
         super().check()
@@ -84,6 +86,8 @@ class Config(Layout, Audio, Settings):
             raise InputError(
                 "--hop must be at most half of --fft, or the frames can't be turned back into sound"
             )
+        if self.exact and self.cuda_graphs:
+            raise InputError("--exact refuses --cuda-graphs, which is not shown to give the same bits")
         if self.holdout and self.val_list:
             raise InputError("give --holdout or --val-list, not both")
 

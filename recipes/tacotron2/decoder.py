@@ -4,6 +4,7 @@ Only the first LSTM and the attention depend on the step before. So in training 
 outside the loop, on all steps at once, and the loop is `attend`: a pure function with fixed shapes.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,20 @@ def attend(fixed: Fixed, state: State, gates: Tensor, context: Tensor, keep: Ten
     return State(hidden, cell, context, weights, state.weights_so_far + weights), recurrent
 
 
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def attend_along(fixed: Fixed, state: State, gates: Tensor, keeps: Tensor) -> State:
+    """The states after all steps, stacked. --compile compiles `attend`, and leaves this loop rolled up."""
+    lstm = RepeatedProduct(gates, fixed.recurrence)
+    reading = RepeatedProduct(gates.new_zeros(len(gates), *state.context.shape), fixed.memory)
+    fixed, states = fixed._replace(recurrence=lstm.matrix, memory=reading.matrix), []
+    for inputs in zip(lstm.offsets, reading.offsets, keeps, strict=True):
+        state, recurrent = attend(fixed, state, *inputs)
+        lstm.note(recurrent)
+        reading.note(state.weights)
+        states.append(state)
+    return State(*map(torch.stack, zip(*states, strict=True)))
+
+
 class Decoder(nn.Module):
     def __init__(self, layout: Layout, bands: int) -> None:
         super().__init__()
@@ -77,34 +92,19 @@ class Decoder(nn.Module):
         self.second_lstm = LSTM(width + memory, width)
         self.frames = nn.Linear(width + memory, bands * layout.frames_per_step)
         self.stop = nn.Linear(width + memory, 1)
+        self.training_loop: Callable[[Fixed, State, Tensor, Tensor], State] = attend_along
 
     def forward(self, memory: Tensor, is_letter: Tensor, mels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """With the true frames as input: the predicted ones, each step's stop logit, and its attention."""
         rate = self.frames_per_step
         previous = functional.pad(mels, (0, 0, 1, 0))[:, :-1:rate].transpose(0, 1)
         gates = self.from_prenet(self.through_prenet(previous))
-        hidden, contexts, attention = self._attend_to_all(*self._begin(memory, is_letter), gates)
-        frames, stops, _ = self._emit(hidden, contexts, None)
-        return frames[:, : mels.shape[1]], stops, attention.transpose(0, 1)
-
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _attend_to_all(self, fixed: Fixed, state: State, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """--compile compiles `attend`, and leaves this loop rolled up."""
-        steps = len(gates)
-        lstm = RepeatedProduct(gates, fixed.recurrence)
-        reading = RepeatedProduct(gates.new_zeros(steps, *state.context.shape), fixed.memory)
-        fixed = fixed._replace(recurrence=lstm.matrix, memory=reading.matrix)
-        keeps = functional.dropout(
-            state.hidden.new_ones(steps, *state.hidden.shape), LSTM_DROPOUT, self.training
-        )
-        states = []
-        for inputs in zip(lstm.offsets, reading.offsets, keeps, strict=True):
-            state, recurrent = attend(fixed, state, *inputs)
-            lstm.note(recurrent)
-            reading.note(state.weights)
-            states.append(state)
-        hidden, _, contexts, weights, _ = zip(*states, strict=True)
-        return torch.stack(hidden), torch.stack(contexts), torch.stack(weights)
+        fixed, state = self._begin(memory, is_letter)
+        keeps = state.hidden.new_ones(len(gates), *state.hidden.shape)
+        loop = self.training_loop if self.training else attend_along
+        states = loop(fixed, state, gates, functional.dropout(keeps, LSTM_DROPOUT, self.training))
+        frames, stops, _ = self._emit(states.hidden, states.context, None)
+        return frames[:, : mels.shape[1]], stops, states.weights.transpose(0, 1)
 
     def generate(
         self, memory: Tensor, is_letter: Tensor, most_steps: Tensor

@@ -16,11 +16,13 @@ class RepeatedProduct:
     `offsets` is steps by rows by outputs. `matrix` is inputs by outputs, or one such for each row.
     """
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __init__(self, offsets: Tensor, matrix: Tensor) -> None:
         self._factors: list[Tensor] = []
         self.offsets = _LateGradient.apply(offsets, matrix, self._factors).unbind()
         self.matrix = matrix.detach().to(offsets.dtype)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note(self, factor: Tensor) -> None:
         self._factors.append(factor.detach())
 

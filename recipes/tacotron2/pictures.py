@@ -26,7 +26,7 @@ def show(model: Tacotron2, speech: Speech, _: Scores | None) -> Iterator[Exhibit
         spoken = model.speak(to_device(collate([speech[row] for row in rows]), device))
     for number, (row, utterance) in enumerate(zip(rows, spoken, strict=True), 1):
         figure = Figure(figsize=(11, 2.8))
-        figure.subplots_adjust(0.05, 0.17, 0.99, 0.9, 0.18)
+        figure.subplots_adjust(0.06, 0.17, 0.99, 0.9, 0.2)
         panels = {
             "attention" + " (it did not stop)" * (not utterance.stopped): (
                 utterance.attention,
@@ -40,5 +40,6 @@ def show(model: Tacotron2, speech: Speech, _: Scores | None) -> Iterator[Exhibit
             low, high = (0, 1) if up == "letter" else (-11.5, 2)
             axes.imshow(values.T, origin="lower", aspect="auto", interpolation="nearest", vmin=low, vmax=high)
             axes.set(title=title, xlabel=across, ylabel=up)
+            axes.locator_params(integer=True, nbins=5)
         yield Picture.of_figure(f"Text {number}: {speech.labels[row][1]}", figure)
         yield Sound(f"Speech {number}", as_wav(griffin_lim(utterance.mel, audio), audio.sample_rate))

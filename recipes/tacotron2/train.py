@@ -15,6 +15,7 @@ from recipes.tacotron2 import loss, pictures
 from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import Config
 from recipes.tacotron2.data import Batch, collate, load_corpus
+from recipes.tacotron2.graphs import GraphedLoop
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.scoring import METRICS, score
 
@@ -46,6 +47,8 @@ def main(config: Config, world: World) -> None:
 
     seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
     model = Tacotron2(card)
+    if config.cuda_graphs:
+        model.decoder.training_loop = GraphedLoop()
     if config.init_from:
         model.adopt(source := model_folder(config.init_from))
         inputs["--init-from"] = digest_file(source / "model.safetensors")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from recipes.translation.fused_loss import fused_cross_entropy
@@ -11,7 +12,13 @@ from recipes.translation.tokens import IGNORED
 def loss_sum(model: Any, batch: dict[str, Tensor], smoothing: float) -> Tensor:
     labels, real = batch["labels"].flatten()[batch["real"]], batch["real"]
     if model.config.model_type in ("m2m_100", "marian"):
-        states = model.model(**inputs_of(model, batch)).last_hidden_state.flatten(0, 1).index_select(0, real)
+        inputs = inputs_of(model, batch)
+        if model.config._attn_implementation == "sdpa":
+            # Given other masks or none, transformers waits for the GPU to say whether there is padding.
+            places = torch.arange(batch["labels"].shape[1], device=labels.device)
+            inputs["attention_mask"] = batch["attention_mask"][:, None, None].bool()
+            inputs["decoder_attention_mask"] = (places[:, None] >= places)[None, None]
+        states = model.model(**inputs).last_hidden_state.flatten(0, 1).index_select(0, real)
         bias = getattr(model, "final_logits_bias", None)
         return fused_cross_entropy(states, model.lm_head.weight, bias, labels, smoothing)
     logits = model(**inputs_of(model, batch)).logits.flatten(0, 1).index_select(0, real)

@@ -38,12 +38,15 @@ def model_and_collator(kind):
     return AutoModelForSequenceClassification.from_config(config).eval(), Collator(tokenizer)
 
 
+@pytest.mark.parametrize(("varlen", "lanes"), [(False, (2, 87)), (True, (1, 174))])
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
-def test_packed_rows_give_the_padded_logits_and_gradients(kind):
+def test_packed_rows_give_the_padded_logits_and_gradients(kind, varlen, lanes):
     (model, padded), rows = model_and_collator(kind), rows_of([3, 70, 9, 12, 2, 40, 33, 5])
-    packed = packing_for(model, rows, padded)(rows)
-    assert packed["owners"].shape == (2, 87)
-    both = [logits_of(model, batch) for batch in (packed, padded(rows))]
+    both = [model(**padded(rows)["inputs"]).logits]
+    packed = packing_for(model, rows, padded, varlen)(rows)
+    assert packed["owners"].shape == lanes
+    both.append(logits_of(model, packed))
+    torch.testing.assert_close(logits_of(model, padded(rows)), both[0])
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(logits.square().sum(), list(model.parameters())) for logits in both)
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

@@ -12,11 +12,13 @@ from recipes.tacotron2 import english, loss
 from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import Audio, Layout
 from recipes.tacotron2.data import collate
-from recipes.tacotron2.decoder import Decoder
+from recipes.tacotron2.decoder import Decoder, attend_along
+from recipes.tacotron2.graphs import GraphedLoop
 from recipes.tacotron2.layers import MaskedBatchNorm
 from recipes.tacotron2.model import Tacotron2, within
 from recipes.tacotron2.scoring import alignment_score
 from recipes.tacotron2.train import objective
+from support import needs_cuda
 
 WIDTHS = ("encoder_width", "attention_width", "prenet_width", "decoder_width", "postnet_width")
 CARD = Card(
@@ -122,3 +124,18 @@ def test_only_attention_that_reads_the_text_in_order_scores_high():
     assert alignment_score(diagonal) == 1
     for wrong in (diagonal[::-1], diagonal[:10], diagonal[[3] * 60], np.full((60, 30), 1 / 30)):
         assert alignment_score(wrong) < 0.25
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_the_loop_in_replayed_chunks_gives_the_same_values_and_gradients(device):
+    decoder, graphed = Decoder(CARD.layout, 6).to(device), GraphedLoop()
+    # The third batch replays the first one's graphs, after another shape has used their memory.
+    for letters, frames in [([20, 3, 11], 110), ([40, 9], 17), ([5, 8], 48)]:
+        memory = torch.randn(len(letters), max(letters), 8, device=device, requires_grad=True)
+        is_letter = within(torch.tensor(letters, device=device), max(letters))
+        mels, both = torch.randn(len(letters), frames, 6, device=device), []
+        for decoder.training_loop in (attend_along, graphed):
+            outputs = decoder(memory, is_letter, mels)
+            total = sum(output.square().sum() for output in outputs)
+            both.append([outputs, torch.autograd.grad(total, [memory, *decoder.parameters()])])
+        torch.testing.assert_close(*both, atol=1e-3 if device == "cuda" else 1e-4, rtol=1e-3)

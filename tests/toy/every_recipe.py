@@ -1,0 +1,34 @@
+"""Flags with which each recipe trains a tiny model on tiny data."""
+
+from toy import voices
+from toy.encoder import write_colours, write_encoder
+from toy.photos import write_photo_set
+from toy.sentences import write_parallel
+
+CASES = [
+    "bert",
+    "bert --pack",
+    "imagenet",
+    "mnist",
+    "tacotron2",
+    "tacotron2 --cuda-graphs",
+    "translation",
+    "translation --norm after",
+]
+
+
+def tiny(case, folder):
+    """The recipe of a case such as `bert --pack`, and its flags."""
+    recipe, *flags = case.split()
+    data = folder / "data"
+    if recipe == "bert":
+        flags += ["--data", write_colours(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
+    if recipe == "imagenet":
+        flags += ["--data", write_photo_set(data), "--model", "shufflenet_v2_x0_5", "--image-size", 32]
+        flags += ["--phases", "--mixup", 0.2, "--cutmix", 1]
+    if recipe == "tacotron2":
+        flags += ["--data", voices.write_voices(data), *voices.SMALL]
+    if recipe == "translation":
+        flags += ["--data", write_parallel(data), "--src", "en", "--tgt", "de", "--layers", 1, "--width", 32]
+        flags += ["--max-length", 8, "--beams", 1]
+    return recipe, ["--preset", "laptop", "--global-batch", 8, "--log-every", 1, *flags]

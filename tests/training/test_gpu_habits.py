@@ -1,0 +1,81 @@
+"""What makes a GPU fast or slow, as far as a CPU can show it."""
+
+import traceback
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from common.training import Stepper
+from support import losses, train_recipe
+from toy.every_recipe import CASES, tiny
+
+_READING = {"_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
+
+
+class Waits(TorchDispatchMode):
+    """Notes where the host reads a value that comes from the given tensors, which would be on the GPU."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self.on_device, self.places = WeakIdKeyDictionary(), []
+        self.mark(tensors)
+
+    def mark(self, tensors):
+        self.on_device.update((leaf, True) for leaf in tree_leaves(tensors) if torch.is_tensor(leaf))
+
+    def __torch_dispatch__(self, function, _, arguments=(), keywords=None):
+        result, name = function(*arguments, **keywords or {}), function.__name__.partition(".")[0]
+        given = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf) and leaf in self.on_device]
+        if given:
+            self.mark(result)
+            if name in _READING or (name == "index" and any(x.dtype == torch.bool for x in given[1:])):
+                self.places.append("".join(traceback.format_stack(limit=6)))
+        return result
+
+
+def test_the_watcher_sees_a_wait():
+    values = torch.ones(3)
+    with Waits(values) as waits:
+        bool(torch.rand([]) < 1), bool((values * 2).all())
+    assert len(waits.places) == 1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_forward_or_backward_pass_waits_for_the_device(case, tmp_path, monkeypatch):
+    backward, seen = Stepper._backward, []
+
+    def watched(self, share, stats):
+        batches = [part.batch for part in share.micro_batches.values()]
+        # Counts come from the host's copy of a batch.
+        counts = {name: [count(batch) for batch in batches] for name, count in self.objective.counts.items()}
+        self.objective.counts.update({name: lambda _, n=known: n.pop() for name, known in counts.items()})
+        with Waits([batches, list(self.model.parameters())]) as waits:
+            seen.append(waits.places)
+            return backward(self, share, stats)
+
+    monkeypatch.setattr(Stepper, "_backward", watched)
+    recipe, flags = tiny(case, tmp_path)
+    train_recipe(recipe, [*flags, "--out", tmp_path / "run", "--stop-at", 1])
+    assert seen == [[]], "\n".join(seen[0])
+
+
+@pytest.mark.parametrize("case", ["bert", "bert --pack", "tacotron2", "translation"])
+def test_varying_lengths_are_compiled_once_and_give_the_same_losses(case, tmp_path, monkeypatch):
+    counter, step, compiled = CompileCounter(), Stepper.step, []
+
+    def counted(*arguments):
+        compiled.append(counter.frame_count)
+        return step(*arguments)
+
+    recipe, flags = tiny(case, tmp_path)
+    train_recipe(recipe, [*flags, "--stop-at", 12, "--out", tmp_path / "eager"])
+    monkeypatch.setattr(Stepper, "step", counted)
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=counter):
+        train_recipe(recipe, [*flags, "--stop-at", 12, "--out", tmp_path / "compiled", "--compile"])
+    assert 0 < compiled[5] == counter.frame_count, compiled
+    assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "eager"), rel=1e-3)
