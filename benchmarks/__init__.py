@@ -1,1 +1,1 @@
-"""Run each from the repository's root, as `python -m benchmarks.NAME`."""
+"""The commands behind the docs' figures. Run `python -m benchmarks --help` from the repository's root."""

@@ -1,52 +1,63 @@
-"""Rows a second, beside Trainer: `python -m benchmarks.bert SST-2_FOLDER`.
+"""Rows a second, beside Trainer, which pads each batch to its longest row. MiniLM-L6 on SST-2, batch 32."""
 
-MiniLM-L6 in steps of 32 rows, on one thread. Trainer pads each batch to its longest row.
-"""
-
-import sys
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
-from benchmarks.timed_run import timed_steps
-from benchmarks.trainer import trainer_rate
-from benchmarks.turns import compare
-from common.cli.options import training_settings
+from benchmarks.timed_run import settings_of, timed_steps
+from benchmarks.trainer import new_trainer, trainer_rate
+from benchmarks.turns import Length, compare
 from recipes.bert.data import load_corpus
 from recipes.bert.model import Pretrained
-
-WARM_UP, STEPS, ROUNDS = 3, 25, 3
-FLAGS = ["--preset", "laptop", "--data", sys.argv[1]]
+from recipes.bert.tokens import TextDataset
 
 
-def trainer(sampling: str, seed: int) -> float:
-    options = {
-        "per_device_train_batch_size": config.global_batch,
-        "train_sampling_strategy": sampling,
-        "seed": seed,
-    }
-    collate = transformers.DataCollatorWithPadding(pretrained.tokenizer)
-    return trainer_rate("", pretrained.classifier(corpus.schema.labels), rows, collate, len, options)
+class Peer:
+    """Makes Trainers for the model and the tokens that the recipe's flags give."""
+
+    def __init__(self, flags: Sequence[object]) -> None:
+        self.config = settings_of("bert", flags)
+        self._pretrained = Pretrained(self.config.model)
+        self.corpus = load_corpus(self.config, self._pretrained.tokenizer, self.config.max_length)
+        self._rows = as_records(self.corpus.train)
+
+    def trainer(self, **options: Any) -> Any:
+        transformers.set_seed(options["seed"])
+        model = self._pretrained.classifier(self.corpus.schema.labels)
+        collate = transformers.DataCollatorWithPadding(self._pretrained.tokenizer)
+        options["per_device_train_batch_size"] = self.config.global_batch
+        return new_trainer("", model, self._rows, collate, self.config, **options)
 
 
-def ours(flags: list[str], seed: int) -> float:
-    trained_on, seconds = timed_steps("bert", [*FLAGS, *flags, "--seed", str(seed)], WARM_UP, STEPS)
-    return len(trained_on) / seconds
+def as_records(dataset: TextDataset) -> list[dict[str, Any]]:
+    rows = (dataset[row] for row in range(len(dataset)))
+    return [{"input_ids": tokens[:, 0].tolist(), "label": int(label)} for tokens, label in rows]
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    config: Any = training_settings("recipes.bert", FLAGS)
-    pretrained = Pretrained(config.model)
-    corpus = load_corpus(config, pretrained.tokenizer, config.max_length)
-    every_row = (corpus.train[row] for row in range(len(corpus.train)))
-    rows = [{"input_ids": tokens[:, 0].tolist(), "label": int(label)} for tokens, label in every_row]
-    contenders = {
-        "Trainer": partial(trainer, "random"),
-        "Trainer, grouped by length": partial(trainer, "group_by_length"),
-        "ours, --pack": partial(ours, ["--pack"]),
-        "ours, --group-by-length": partial(ours, ["--group-by-length"]),
-    }
-    compare(contenders, ROUNDS, "rows a second")
+def race(flags: Sequence[object], options: Sequence[str], length: Length) -> None:
+    peer = Peer(flags)
+
+    def theirs(sampling: str, seed: int) -> float:
+        return trainer_rate(peer.trainer(train_sampling_strategy=sampling, seed=seed), len, length)
+
+    def ours(option: str, seed: int) -> float:
+        # Grouped steps differ widely in cost, so a fair sample needs more of them.
+        steps = length.steps * (5 if "--group-by-length" in option else 1)
+        rows, seconds = timed_steps(
+            "bert", [*flags, *option.split(), "--seed", seed], length._replace(steps=steps)
+        )
+        return len(rows) / seconds
+
+    peers = {"Trainer": partial(theirs, "random"), "Trainer, grouped": partial(theirs, "group_by_length")}
+    compare(peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "rows a second")
+
+
+def flags_for(data: Path) -> list[object]:
+    return ["--preset", "laptop", "--data", data / "text/glue/SST-2", "--device", "cpu"]
+
+
+def main(data: Path) -> None:
+    race(flags_for(data), ["", "--pack", "--group-by-length"], Length(3, 20))

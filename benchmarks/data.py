@@ -1,8 +1,7 @@
-"""What common.data costs: `python benchmarks/data.py [folder of the real data]`, on a quiet machine."""
+"""What common.data costs, and its sampler beside torch's."""
 
 import gzip
 import statistics
-import sys
 import time
 import tracemalloc
 from collections import deque
@@ -97,10 +96,9 @@ def padding_on_real_data(root: Path) -> None:
     padding("Multi30k, 10,000 subwords", lengths, max_tokens=16_384)
 
 
-if __name__ == "__main__":
+def main(data: Path) -> None:
     resuming_in_a_billion_rows()
     for rows, ranks in ((50_000, 1), (1_281_167, 1), (2**23 + 1, 1), (10**7, 1), (10**7, 8)):
         an_epochs_indices(rows, ranks)
     planning()
-    if len(sys.argv) > 1:
-        padding_on_real_data(Path(sys.argv[1]))
+    padding_on_real_data(data)

@@ -1,4 +1,4 @@
-"""How preparation and memory grow with the data: `python -m benchmarks.growth MULTI30K_FOLDER [PAIRS ...]`.
+"""How preparation and memory grow with the data.
 
 Multi30k's pairs are repeated up to each size. `samestep prepare` builds the caches, and a run takes 5 steps.
 Memory is the peak of the process's own, without the mapped caches, which the system may drop at any time.
@@ -29,14 +29,14 @@ def measured(*arguments: str | Path) -> str:
     return f"{time.perf_counter() - began:.0f} s and {peak / 1e6:.0f} MB"
 
 
-if __name__ == "__main__":
-    for pairs in map(int, sys.argv[2:] or (100_000, 1_000_000, 5_000_000)):
+def main(data: Path) -> None:
+    for pairs in (100_000, 500_000, 5_000_000):
         with tempfile.TemporaryDirectory() as scratch:
             for language in ("en", "de"):
-                lines = cycle(read_lines(Path(sys.argv[1], f"train.{language}.gz")))
+                lines = cycle(read_lines(data / f"translation/multi30k/train.{language}.gz"))
                 with Path(scratch, f"train.{language}").open("w", encoding="utf-8") as file:
                     file.writelines(f"{line}\n" for line in islice(lines, pairs))
             flags = ["translation", "--preset", "laptop", "--data", scratch, "--src", "en", "--tgt", "de"]
             flags += ["--cache-dir", f"{scratch}/cache", "--out", f"{scratch}/run", "--max-steps", "99"]
             preparing, training = measured("prepare", *flags), measured("train", *flags, "--stop-at", "5")
-        print(f"{pairs:>9,} pairs: preparing {preparing}; starting and 5 steps {training}")
+        print(f"{pairs:>9,} pairs: preparing {preparing}; starting and 5 steps {training}", flush=True)

@@ -1,9 +1,8 @@
-"""Training images a core-second, beside the usual pipelines: `python -m benchmarks.images FOLDER_OF_CLASSES`.
+"""Training images a core-second, beside the usual pipelines.
 
 Each pipeline reads, decodes, crops to 224, flips and collates batches of 25 on one thread. They take turns.
 """
 
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -78,10 +76,9 @@ def rate(pipeline: Pipeline, turn: int) -> float:
     return images / (time.process_time() - began)
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def main(data: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        contenders = pipelines(Path(sys.argv[1]), Path(scratch))
+        contenders = pipelines(data / "image/imagenet-sample", Path(scratch))
         compare(
             {name: partial(rate, each) for name, each in contenders.items()}, ROUNDS, "images a core-second"
         )

@@ -1,13 +1,10 @@
-"""The shared loop beside a bare hand-written one: `python -m benchmarks.loop`.
+"""The shared loop beside a bare hand-written one. Under torchrun, that is plain DDP, and --exact joins in.
 
-Under `torchrun --nproc-per-node 2 -m benchmarks.loop`, the bare loop is plain DDP, and --exact joins in.
 Both have random inputs, fused AdamW, clipping, and one thread for each process.
 """
 
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,15 +15,14 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from benchmarks.timed_run import recorded
-from benchmarks.turns import compare
+from benchmarks.timed_run import timed
+from benchmarks.turns import Length, compare
 from common.data import SyntheticDataset
-from common.errors import Stopped
 from common.settings import Settings
 from common.training import Objective, Task, train
 from common.world import World, join
 
-ROWS_PER_RANK, WARM_UP, STEPS, ROUNDS = 32, 2, 6, 5
+ROWS_PER_RANK, WARM_UP, STEPS, ROUNDS = 32, 2, 5, 7
 
 
 def minilm() -> nn.Module:
@@ -57,20 +53,16 @@ def ours(build: Callable[[], nn.Module], rows: SyntheticDataset, world: World, e
     )
     task = Task(recipe="benchmark", inputs={}, dataset=rows, objective=objective, export=lambda _: None)
     torch.use_deterministic_algorithms(exact)
-    with tempfile.TemporaryDirectory() as out:
-        size: Any = {"global_batch": ROWS_PER_RANK * world.size, "micro_batches": world.size, "exact": exact}
-        settings = Settings(
-            out=Path(out), max_steps=99, stop_at=WARM_UP + STEPS, log_every=1, trace=True, **size
-        )
-        with suppress(Stopped):
-            train(build(), task, settings, world)
-        trained_on, seconds = world.on_main(lambda: recorded(Path(out), WARM_UP))
+    size: Any = {"global_batch": ROWS_PER_RANK * world.size, "micro_batches": world.size, "exact": exact}
+    trained_on, seconds = timed(
+        lambda out: train(build(), task, Settings(out=Path(out), max_steps=99, **size), world),
+        Length(WARM_UP, STEPS),
+    )
     torch.use_deterministic_algorithms(False)
     return len(trained_on) / seconds
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def main(_: Path) -> None:
     world = join("cpu")
     models: Any = {
         "MiniLM-L6, 16 tokens": (minilm, SyntheticDataset(10_000, [16], 2, dtype=torch.long, high=30_000)),
@@ -85,3 +77,7 @@ if __name__ == "__main__":
             contenders["ours, --exact"] = partial(ours, *given, world, True)
         compare(contenders, ROUNDS, "rows a second", prints=world.is_main)
     world.close()
+
+
+if __name__ == "__main__":
+    main(Path())

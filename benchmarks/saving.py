@@ -1,7 +1,6 @@
-"""How long a checkpoint holds training up: `python benchmarks/saving.py [folder on the disk to try]`."""
+"""How long a checkpoint holds training up. TMPDIR chooses the disk."""
 
 import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -16,8 +15,9 @@ from common.training.saver import Saver
 # About BERT-base: 110 million weights, and AdamW's two moments for each.
 STATE = {part: {str(n): torch.rand(550_000) for n in range(200)} for part in ("model", "first", "second")}
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=sys.argv[1] if len(sys.argv) > 1 else None) as folder:
+
+def main(_: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
         saver, rounds = Saver(Path(folder), 1, lambda: None), []
         for step in range(1, 6):
             times = [time.perf_counter()]

@@ -1,20 +1,23 @@
-"""Real mel frames a second, beside the usual arrangement: `python -m benchmarks.speech LJSPEECH [flags]`.
+"""Real mel frames a second, beside the usual arrangement. The laptop preset on LJSpeech's clips.
 
-That is random batches padded to the longest, mels computed on every load, and a plain decoder loop. Both
-have the same model, rows a step and optimiser, on one thread. Flags go to the laptop preset.
+That is random batches padded to the longest, mels computed on every load, and a plain decoder loop. All
+have the same model, rows a step and optimiser.
 """
 
-import sys
 import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.plain_decoder import PlainDecoder
-from benchmarks.timed_run import timed_steps
-from benchmarks.turns import compare
-from common.cli.options import training_settings
+from benchmarks.timed_run import settings_of, timed_steps
+from benchmarks.turns import Length, compare
+from common.data.machine import to_device
+from common.training.hardware import autocast
 from common.training.optimizers import make_optimizer
 from recipes.tacotron2.audio import mel_of_file
 from recipes.tacotron2.data import collate, load_corpus
@@ -22,40 +25,45 @@ from recipes.tacotron2.lists import find_lists, read_list
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.train import objective
 
-WARM_UP, STEPS, ROUNDS = 1, 5, 3
-FLAGS = ["--preset", "laptop", "--data", *sys.argv[1:]]
 
-
-def usual(seed: int) -> float:
-    model: Any = Tacotron2(card)
-    model.decoder = PlainDecoder(model.decoder)
-    optimizer, terms = make_optimizer(model, config), objective(card, config.guided_attention)
-    generator, frames, began = np.random.default_rng(seed), 0, 0.0
-    for step in range(WARM_UP + STEPS):
-        if step == WARM_UP:
-            frames, began = 0, time.perf_counter()
-        rows = generator.choice(len(speech), config.global_batch, replace=False)
-        batch = collate(
-            [(*speech[row][:2], mel_of_file(paths[speech.labels[row][0]], card.audio)) for row in rows]
-        )
-        optimizer.zero_grad()
-        torch.stack(
-            [total / terms.counts[name](batch) for name, total in terms.sums(model, batch).items()]
-        ).sum().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip)
-        optimizer.step()
-        frames += int(batch.frames.sum())
-    return frames / (time.perf_counter() - began)
-
-
-def ours(seed: int) -> float:
-    trained_on, seconds = timed_steps("tacotron2", [*FLAGS, "--seed", str(seed)], WARM_UP, STEPS)
-    return float(speech.frames[trained_on].sum() / seconds)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    config: Any = training_settings("recipes.tacotron2", FLAGS)
-    card, speech, _ = load_corpus(config)
+def race(flags: Sequence[object], options: Sequence[str], length: Length) -> None:
+    config = settings_of("tacotron2", flags)
+    (card, speech, _), device = load_corpus(config), torch.device(config.device)
     paths = {entry.path.name: entry.path for entry in read_list(find_lists(config.data)[0] or config.data)}
-    compare({"the usual arrangement": usual, "ours": ours}, ROUNDS, "real frames a second")
+
+    def with_new_mel(row: int) -> Any:
+        return *speech[row][:2], mel_of_file(paths[speech.labels[row][0]], card.audio)
+
+    def usual(load: Any, seed: int) -> float:
+        model: Any = Tacotron2(card)
+        model.decoder = PlainDecoder(model.decoder)
+        optimizer, terms = make_optimizer(model.to(device), config), objective(card, config.guided_attention)
+        generator, frames, began = np.random.default_rng(seed), 0, 0.0
+        for step in range(length.warm_up + length.steps):
+            if step == length.warm_up:
+                frames, began = 0, time.perf_counter()
+            batch = collate(
+                list(map(load, generator.choice(len(speech), config.global_batch, replace=False)))
+            )
+            with autocast(device, config.precision):
+                sums = terms.sums(model, to_device(batch, device))
+            optimizer.zero_grad()
+            torch.stack([total / terms.counts[name](batch) for name, total in sums.items()]).sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip).item()
+            optimizer.step()
+            frames += int(batch.frames.sum())
+        return frames / (time.perf_counter() - began)
+
+    def ours(option: str, seed: int) -> float:
+        trained_on, seconds = timed_steps("tacotron2", [*flags, *option.split(), "--seed", seed], length)
+        return float(speech.frames[trained_on].sum() / seconds)
+
+    peers = {
+        "the usual arrangement": partial(usual, with_new_mel),
+        "the same, with cached mels": partial(usual, speech.__getitem__),
+    }
+    compare(peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "real frames a second")
+
+
+def main(data: Path) -> None:
+    race(["--preset", "laptop", "--data", data / "tts/ljspeech-85", "--device", "cpu"], [""], Length(1, 10))

@@ -1,33 +1,49 @@
-"""Times a recipe as users run it, from what its run folder records."""
+"""Times our loop by the wall clock, from one step's start to another's, as the peers are timed."""
 
 import importlib
-import json
 import tempfile
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
-import torch
-
+from benchmarks.turns import Length
 from common.cli.options import training_settings
-from common.errors import Stopped
-from common.world import World
+from common.data import Share
+from common.training import Stepper
+from common.world import join
 
 
-def timed_steps(recipe: str, flags: list[str], warm_up: int, steps: int) -> tuple[list[int], float]:
-    """The rows of the steps after the warm-up, and their seconds, loading included."""
-    with tempfile.TemporaryDirectory() as out:
-        flags = [*flags, "--out", out, "--trace", "--log-every", "1", "--stop-at", str(warm_up + steps)]
-        with suppress(Stopped):
-            settings = training_settings(f"recipes.{recipe}", flags)
-            importlib.import_module(f"recipes.{recipe}.train").main(settings, World(torch.device("cpu")))
-        return recorded(Path(out), warm_up)
+class _Enough(Exception):
+    pass
 
 
-def recorded(run: Path, warm_up: int) -> tuple[list[int], float]:
-    trace, metrics = (
-        [json.loads(line) for line in (run / name).read_text().splitlines()[warm_up:]]
-        for name in ("trace.jsonl", "metrics.jsonl")
-    )
-    return [row for step in trace for row in step["rows"]], sum(
-        1 / step["steps_per_second"] for step in metrics
-    )
+def timed(train: Callable[[str], object], length: Length) -> tuple[list[int], float]:
+    """The rows of the steps after the warm-up, and their seconds. `train` is given a run folder."""
+    seen, step = [], Stepper.step
+
+    def noted(stepper: Stepper, share: Share, *others: Any) -> Any:
+        seen.append((time.perf_counter(), share.step.rows.tolist()))
+        if len(seen) > length.warm_up + length.steps:
+            raise _Enough
+        return step(stepper, share, *others)
+
+    with tempfile.TemporaryDirectory() as out, patch.object(Stepper, "step", noted), suppress(_Enough):
+        train(out)
+    times, rows = zip(*seen[length.warm_up :], strict=True)
+    return [row for some in rows[:-1] for row in some], times[-1] - times[0]
+
+
+def timed_steps(recipe: str, flags: Sequence[object], length: Length) -> tuple[list[int], float]:
+    """Of a recipe as users run it, loading and logging included."""
+
+    def train(out: str) -> None:
+        settings = settings_of(recipe, [*flags, "--out", out, "--max-steps", 10_000, "--eval-every", 10_000])
+        importlib.import_module(f"recipes.{recipe}.train").main(settings, join(settings.device))
+
+    return timed(train, length)
+
+
+def settings_of(recipe: str, flags: Sequence[object]) -> Any:
+    return training_settings(f"recipes.{recipe}", list(map(str, flags)))

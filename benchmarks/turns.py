@@ -2,6 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+
+class Length(NamedTuple):
+    warm_up: int
+    steps: int
+    rounds: int = 3
 
 
 def compare(
@@ -12,6 +19,7 @@ def compare(
     for place, name in enumerate(contenders if prints else ()):
         ratios = [rates[place] / rates[0] for rates in table]
         print(
-            f"{name:40}{statistics.median(rates[place] for rates in table):7.0f} {unit},"
-            f" {statistics.median(ratios):.2f} times the first ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{name:44}{statistics.median(rates[place] for rates in table):7.0f} {unit},"
+            f" {statistics.median(ratios):.2f} times the first ({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
         )

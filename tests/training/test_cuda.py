@@ -1,36 +1,99 @@
-"""The promises on a GPU. With two, the runs also go through NCCL."""
+"""The promises on a GPU. With SAMESTEP_REHEARSE set, the same tests run on the CPU."""
 
+import os
 import sys
+import warnings
 
 import pytest
 import torch
 
-from support import losses, needs_cuda, results, run, weights_hash
+from common.training import Stepper
+from common.training.hardware import configure
+from common.world import DistributedWorld, World
+from support import EXACT, lines, losses, needs_cuda, on_ranks, results, run, train_recipe, weights_hash
+from toy.every_recipe import CASES, tiny
 
-pytestmark = [needs_cuda, pytest.mark.xdist_group("cuda")]
+DEVICE = "cpu" if os.environ.get("SAMESTEP_REHEARSE") else "cuda"
+pytestmark = [needs_cuda] if DEVICE == "cuda" else []
 
 
-def train(out, *flags, status=0):
-    command = [sys.executable, "-m", "toy.train", "--device", "cuda", "--out", out, *flags]
-    assert "; cuda in " in run(*command, gpu=True, status=status)
+def train_toy(out, *flags, status=0):
+    command = [sys.executable, "-m", "toy.train", "--device", DEVICE, "--out", out, *flags]
+    assert f"; {DEVICE} in " in run(*command, gpu=True, status=status)
     return out
 
 
-def most_gpus():
-    return ["--launcher", "torchrun", "--nproc", min(2, torch.cuda.device_count())]
+def through_nccl():
+    return ["--launcher", "torchrun", "--nproc", 2 if torch.cuda.device_count() > 1 else 1]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_exact_holds_across_a_stop_and_launchers(tmp_path, precision):
-    flags = ["--exact", "--micro-batches", 4, "--precision", precision]
-    train(tmp_path / "stopped", *flags, *most_gpus(), "--stop-at", 7, status=75)
-    assert weights_hash(train(tmp_path / "stopped", *flags)) == weights_hash(
-        train(tmp_path / "whole", *flags)
-    )
+    flags, stopped = [*EXACT, "--precision", precision], tmp_path / "stopped"
+    train_toy(stopped, *flags, *through_nccl(), "--stop-at", 7, status=75)
+    assert weights_hash(train_toy(stopped, *flags)) == weights_hash(train_toy(tmp_path / "whole", *flags))
 
 
 def test_ddp_with_workers_gives_the_single_processs_losses(tmp_path):
-    alone = train(tmp_path / "alone", "--micro-batches", 4)
-    spread = train(tmp_path / "spread", "--micro-batches", 4, "--workers", 2, *most_gpus())
+    alone = train_toy(tmp_path / "alone", "--micro-batches", 4)
+    spread = train_toy(tmp_path / "spread", "--micro-batches", 4, "--workers", 2, *through_nccl())
     assert losses(spread) == pytest.approx(losses(alone), abs=1e-3)
     assert results(spread)["eval"]["count"] == 53
+
+
+def train_on_one_card(recipe, runs, world):
+    """Several ranks share it through Gloo, which unlike NCCL allows that."""
+    configure(1, exact="--exact" in runs[0])
+    device = torch.device("cuda:0" if DEVICE == "cuda" else "cpu")
+    world = DistributedWorld(device, world.rank) if world.size > 1 else World(device)
+    return [train_recipe(recipe, flags, world) for flags in runs]
+
+
+@pytest.mark.parametrize("case", [*CASES, "bert --pack --varlen", "imagenet --gpu-decode"])
+def test_a_recipe_trains_and_resumes_in_half_precision(case, tmp_path):
+    recipe, flags = tiny(case, tmp_path)
+    runs = [
+        [*flags, "--max-steps", 12, "--precision", precision, "--out", tmp_path / precision, *stop]
+        for precision in ("fp32", "bf16", "fp16")
+        for stop in (["--stop-at", 3], [])
+    ]
+    assert on_ranks(1, train_on_one_card, recipe, runs) == [[False, True] * 3]
+    for half in (tmp_path / "bf16", tmp_path / "fp16"):
+        assert losses(half)[0] == pytest.approx(losses(tmp_path / "fp32")[0], rel=0.3)
+        assert None not in losses(half) and results(half)["step"] == 12
+    assert not any("skipped" in step for step in lines(tmp_path / "bf16/metrics.jsonl"))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "--cuda-graphs" not in case])
+def test_a_recipe_is_exact_on_two_ranks_that_share_the_card(case, tmp_path):
+    recipe, flags = tiny(case, tmp_path)
+    flags += [*EXACT, "--max-steps", 5, "--precision", "bf16", "--out"]
+    on_ranks(2, train_on_one_card, recipe, [[*flags, tmp_path / "shared", "--stop-at", 3]])
+    on_ranks(1, train_on_one_card, recipe, [[*flags, tmp_path / "shared"], [*flags, tmp_path / "alone"]])
+    assert weights_hash(tmp_path / "shared") == weights_hash(tmp_path / "alone")
+
+
+def waits_by_step(recipe, flags, world):
+    step, waits = Stepper.step, []
+
+    def watched(*arguments):
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            torch.cuda.set_sync_debug_mode("warn")
+            result = step(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(
+            [f"{w.filename}:{w.lineno}" for w in heard if "called a synchronizing" in str(w.message)]
+        )
+        return result
+
+    Stepper.step = watched
+    train_on_one_card(recipe, [flags], world)
+    return waits
+
+
+@needs_cuda
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_waits_for_the_gpu_once(case, tmp_path):
+    recipe, flags = tiny(case, tmp_path)
+    [waits] = on_ranks(1, waits_by_step, recipe, [*flags, "--stop-at", 3, "--out", tmp_path / "run"])
+    assert len(waits[-1]) == 1, waits

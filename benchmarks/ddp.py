@@ -1,0 +1,11 @@
+"""The `loop` benchmark on two processes: beside plain DDP, and with --exact."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def main(_: Path) -> None:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    subprocess.run([*launcher, "--nproc-per-node=2", "-m", "benchmarks.loop"], check=True)
