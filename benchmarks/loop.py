@@ -68,13 +68,13 @@ def main(_: Path) -> None:
         "MiniLM-L6, 16 tokens": (minilm, SyntheticDataset(10_000, [16], 2, dtype=torch.long, high=30_000)),
         "ResNet-18, 64 pixels": (torchvision.models.resnet18, SyntheticDataset(10_000, [3, 64, 64])),
     }
-    for name, given in models.items():
+    for name, (build, rows) in models.items():
         contenders = {
-            f"{name}: bare": partial(bare, *given, world),
-            "ours": partial(ours, *given, world, False),
+            f"{name}: bare": partial(bare, build, rows, world),
+            "ours": partial(ours, build, rows, world, False),
         }
         if world.size > 1:
-            contenders["ours, --exact"] = partial(ours, *given, world, True)
+            contenders["ours, --exact"] = partial(ours, build, rows, world, True)
         compare(contenders, ROUNDS, "rows a second", prints=world.is_main)
     world.close()
 

@@ -7,7 +7,8 @@ that is nearest by dynamic time warping of librosa's MFCCs. Whisper is no judge 
 import sys
 from pathlib import Path
 
-import librosa
+import librosa.feature
+import librosa.sequence
 import numpy as np
 
 from benchmarks.intelligibility import voices_of

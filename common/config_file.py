@@ -19,11 +19,15 @@ _NONE = "None"
 
 def write_config(path: Path, settings: Settings) -> None:
     """Writes every lasting setting, the unset ones too, so that no preset can fill them in."""
-    values = {
-        name: _NONE if value is None else str(value.absolute()) if isinstance(value, Path) else value
-        for name, value in settings.lasting().items()
-    }
+    values = {name: _in_toml(value) for name, value in settings.lasting().items()}
     write_text(path, tomli_w.dumps(values))
+
+
+def _in_toml(value: Any) -> Any:
+    if isinstance(value, Path):
+        # What is not on the disk is a data set's name, such as cifar10.
+        return str(value.absolute() if value.exists() else value)
+    return _NONE if value is None else value
 
 
 def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
@@ -37,7 +41,7 @@ def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
         name = key.replace("-", "_")
         if name not in names:
             raise InputError(f"{path}: there is no setting {key!r}. {suggest(name, names)}")
-        if name in ("stop_at", "dry_run", "plan_only"):
+        if name in ("stop_at", "dry_run", "plan_only", "rows_of"):
             raise InputError(f"{path}: {key} would hold for every resume too, so it is only a flag")
         if name in values:
             raise InputError(f"{path}: {key} is set twice")

@@ -1,7 +1,8 @@
 """Finds things in a run folder. The command line uses this too, so it imports no torch."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from common.files.atomic import write_json
 T = TypeVar("T")
 
 FORMAT = 1
-RUN_RECORD, MODEL_RECORD = "run.json", "samestep.json"
+RUN_RECORD, MODEL_RECORD, FORK_RECORD = "run.json", "samestep.json", "fork.json"
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -52,3 +53,17 @@ def model_folder(run: Path) -> Path:
         raise InputError(f"{run} is neither a run folder nor a model that a run saved")
     hint = f", or use {run / 'best'}" if (run / "best").exists() else ""
     raise InputError(f"{run} has no final model yet. Finish the run{hint}.")
+
+
+def logged_lines(path: Path, step: float = math.inf) -> Iterator[str]:
+    """The whole lines of metrics.jsonl or trace.jsonl, up to a step."""
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            try:
+                if json.loads(line)["step"] > step:
+                    return
+            except (ValueError, KeyError, TypeError):  # A kill cut the line short.
+                return
+            yield line

@@ -183,6 +183,8 @@ class Settings(Machine):
     """Also log to this Weights & Biases PROJECT or ENTITY/PROJECT."""
     plan_only: Once[bool] = False
     """Fetch the model, build the caches and print the plan, as `samestep prepare` does."""
+    rows_of: Once[Count | None] = None
+    """With --plan-only: print this step's rows instead, as `samestep rows` does."""
     stop_at: Once[Count | None] = None
     """Save and exit with 75 after this step."""
     time_limit: Once[str | None] = None
@@ -211,6 +213,8 @@ class Settings(Machine):
                     f"--micro-batches {self.micro_batches} cuts a step into parts of about {rows} rows,"
                     f" more than --device-batch {self.device_batch}"
                 )
+        if self.rows_of and not self.plan_only:
+            raise InputError("--rows-of trains nothing, so use `samestep rows RUN --step N`")
         if self.time_limit:
             seconds(self.time_limit)
 

@@ -215,11 +215,13 @@ def assert_saved_at_its_last_step(folder, output):
 def train_recipe(recipe, flags, world=None):
     """Trains in this process, or as a rank of `on_ranks`. Returns whether the run has finished."""
     from common.cli.options import training_settings
+    from common.cli.recipes import package_of
     from common.errors import Stopped
 
-    settings = training_settings(f"recipes.{recipe}", list(map(str, flags)))
+    package = package_of(recipe)
+    settings = training_settings(package, list(map(str, flags)))
     try:
-        importlib.import_module(f"recipes.{recipe}.train").main(settings, world or CPU)
+        importlib.import_module(f"{package}.train").main(settings, world or CPU)
     except Stopped:
         return False
     return True

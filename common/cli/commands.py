@@ -1,14 +1,16 @@
 """Finds the command and the recipe."""
 
+import argparse
 import importlib
 import importlib.util
+import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from common.cli import recipes
 from common.errors import Ending, InputError, RunFailed, suggest
 from common.launched import FOLDER_VARIABLE
 
@@ -20,6 +22,9 @@ samestep: the same training run on any number of GPUs
   samestep pack RECIPE --data PATH --out DIR        write a data set as tar shards
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
   samestep predict RUN --input PATH --output PATH   apply a run's model to new input
+  samestep rows RUN --step N                        show the rows of a step
+  samestep compare RUN RUN                          show what differs, and where the runs part
+  samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
   samestep doctor [--nproc N]                       describe this machine, and try an all-reduce
 
 RUN is a run folder, for its final model, or a saved model such as RUN/best.
@@ -51,22 +56,23 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
-    commands = ("train", "prepare", "pack", "eval", "predict", "doctor")
-    if arguments[:1] == ["doctor"]:
-        return _doctor(arguments[1:])
+    with_own_flags = {"rows": _rows, "compare": _compare, "new": _new, "doctor": _doctor}
+    commands = ("train", "prepare", "pack", "eval", "predict", *with_own_flags)
+    if arguments and arguments[0] in with_own_flags:
+        return with_own_flags[arguments[0]](arguments[1:])
     command, target, flags = *[*arguments, "", ""][:2], arguments[2:]
     if {command, target} & {"-h", "--help"} or not command:
-        print(_USAGE.format(recipes=", ".join(_recipes())))
+        print(_USAGE.format(recipes=", ".join(recipes.names())))
         return 0 if command else InputError.status
     if command not in commands:
         raise InputError(f"there is no command {command!r}. {suggest(command, commands)}")
     if not target or target.startswith("-"):
-        wanted = f"a recipe ({', '.join(_recipes())})" if command in commands[:3] else "a run folder"
+        wanted = f"a recipe ({', '.join(recipes.names())})" if command in commands[:3] else "a run folder"
         raise InputError(f"samestep {command} takes {wanted} first")
     if command == "pack":
-        return _pack(_package(target), flags)
+        return _pack(recipes.package_of(target), flags)
     if command in commands[:2]:
-        return _train(_package(target), flags if command == "train" else [*flags, "--plan-only"])
+        return _train(recipes.package_of(target), flags if command == "train" else [*flags, "--plan-only"])
     return _apply(command, Path(target), flags)
 
 
@@ -102,10 +108,11 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
 
     # A recipe's name in place of a run stands for the pretrained model that --model names.
     is_run = any((run / name).exists() for name in (RUN_RECORD, MODEL_RECORD))
-    folder = model_folder(run) if is_run or str(run) not in _recipes() else None
+    folder = model_folder(run) if is_run or str(run) not in recipes.names() else None
     named = read_record(folder / MODEL_RECORD).get("recipe") if folder else run
-    # Only an installed recipe: a folder must not be able to name any module for import.
-    package = _package(str(named).removeprefix("recipes."))
+    package = recipes.package_of_run(named, run) if folder else recipes.package_of(str(run))
+    if not importlib.util.find_spec(f"{package}.predict"):
+        raise InputError(f"the recipe {package} has no predict.py, which samestep {command} calls")
     recipe = recipe_of(package)
     kind, function = (
         (recipe.eval_settings, "evaluate") if command == "eval" else (recipe.predict_settings, "predict")
@@ -119,6 +126,44 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
     return start(
         Job(package, "predict", function, (folder,), settings, ["common.cli", command, str(run), *flags])
     )
+
+
+def _rows(flags: list[str]) -> int:
+    from common.runs import RUN_RECORD, read_record
+
+    parser = argparse.ArgumentParser("samestep rows", description="Prints each row of a step on a line.")
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("--step", type=int, required=True, help="from 1, as in metrics.jsonl")
+    parser.epilog = (
+        "Training's flags, such as --data and --model, say where things are now if they have moved."
+    )
+    given, others = parser.parse_known_args(flags)
+    if given.step < 1:
+        raise InputError("--step counts from 1")
+    package = recipes.package_of_run(read_record(given.run / RUN_RECORD).get("recipe"), given.run)
+    logging.disable(logging.WARNING)  # The run has said all that, and the rows may go into a pipe.
+    own = [f"--config={given.run / 'config.toml'}", f"--out={given.run}", f"--rows-of={given.step}"]
+    return _train(package, [*own, "--plan-only", *others])
+
+
+def _compare(flags: list[str]) -> int:
+    from common.cli.compare import compare
+
+    parser = argparse.ArgumentParser("samestep compare", description="Says how two runs differ.")
+    parser.add_argument("runs", type=Path, nargs=2, metavar="RUN")
+    print(*compare(*parser.parse_args(flags).runs), sep="\n")
+    return 0
+
+
+def _new(flags: list[str]) -> int:
+    parser = argparse.ArgumentParser("samestep new", description="Copies a recipe into the folder NAME.")
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument(
+        "--from", dest="source", required=True, metavar="RECIPE", help=", ".join(recipes.names())
+    )
+    given = parser.parse_args(flags)
+    recipes.copy(given.source, given.name)
+    return 0
 
 
 def _doctor(flags: list[str]) -> int:
@@ -135,15 +180,3 @@ def _doctor(flags: list[str]) -> int:
         if not machine.nproc and machine.chosen_launcher == "auto" and machine.nodes[1] == 1:
             return 0
     return start(Job("common.cli", "doctor", "all_reduce", (), machine, ["common.cli", "doctor", *flags]))
-
-
-def _recipes() -> list[str]:
-    spec = importlib.util.find_spec("recipes")
-    folders = list(spec.submodule_search_locations or ()) if spec else []
-    return sorted(module.name for module in pkgutil.iter_modules(folders) if module.ispkg)
-
-
-def _package(recipe: str) -> str:
-    if recipe not in _recipes():
-        raise InputError(f"there is no recipe {recipe!r}. {suggest(recipe, _recipes())}")
-    return f"recipes.{recipe}"

@@ -20,6 +20,7 @@ from common.training.evaluation import Scores, report_scores, summarise
 from common.training.optimizers import learning_rate, make_optimizer
 from common.training.planning import announce, make_plan, planned_ranks
 from common.training.progress import Progress, restore, snapshot
+from common.training.rows import print_rows
 from common.training.run_folder import RunFolder
 from common.training.saver import Saver
 from common.training.shared_memory import check_shared_memory
@@ -43,6 +44,9 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
     if task.validation is None and settings.eval_every:  # A preset may have set it.
         log.warning("there is no validation data, so --eval-every does nothing, and there will be no best/")
     plan, cutter = make_plan(task, settings, planned_ranks(settings) if settings.plan_only else world.size)
+    if settings.rows_of:
+        print_rows(settings.rows_of, plan, task, settings)
+        raise Planned
     if settings.plan_only:
         announce(plan, cutter, in_full=True)
         steps = Progress().with_length(settings, plan).total

@@ -10,7 +10,7 @@ import torch
 
 from common.data import Plan
 from common.errors import InputError
-from common.runs import RUN_RECORD, read_record
+from common.runs import FORK_RECORD, RUN_RECORD, read_record, write_record
 from common.settings import Settings
 from common.training import checkpoints
 from common.training.step import Stepper
@@ -62,7 +62,10 @@ def restore(folder: Path, stepper: Stepper, plan: Plan) -> tuple[Progress, Path]
         state = world.on_main(lambda: checkpoints.load_newest(parent / "checkpoints"))
         if state is None:
             raise InputError(f"--fork: {parent} has no checkpoint")
-        return _fork(state, parent, stepper, plan), parent
+        start = _fork(state, parent, stepper, plan)
+        position = {"step": start.step, "epoch": start.epoch, "steps_in_epoch": start.steps_in_epoch}
+        world.on_main(lambda: write_record(folder / FORK_RECORD, {"parent": str(parent), **position}))
+        return start, parent
     return Progress().with_length(settings, plan), folder
 
 

@@ -75,15 +75,19 @@ class RunFolder:
             if self.path.is_file() or any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} is not a run folder, and not empty. Choose another --out.")
             return False
-        stored = read_record(self.path / RUN_RECORD)
+        changes = self.changes()
         finished = (self.path / "results.json").exists()
         holds_work = finished or any(self.path.glob("checkpoints/step-*")) or (self.path / "best").exists()
-        if holds_work and (changes := self._changes(stored, self._record)):
+        if holds_work and changes:
             raise InputError(
                 f"{self.path} holds a run with other data or settings:\n  " + "\n  ".join(changes) + "\n"
                 f"To go on from it with these changes, use --fork {self.path} and a new --out."
             )
         return finished
+
+    def changes(self) -> list[str]:
+        """In the settings and data, since the folder's run began."""
+        return self._changes(read_record(self.path / RUN_RECORD), self._record)
 
     def _changes(self, stored: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:
         if stored["recipe"] != record["recipe"]:

@@ -1,6 +1,6 @@
-"""What a recipe hands to the loop."""
+"""What a recipe hands to the loop, and two helpers in making it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from common.data import Phase
+from common.data import Phase, Purpose, key, seed_generators
 from common.data.shares import Collate, Indexable
+from common.errors import InputError, suggest
 from common.training.evaluation import Scores
 from common.training.exhibits import Exhibit
 
@@ -59,3 +60,17 @@ class Task:
     """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""
     show: Callable[[Scores | None], Iterable[Exhibit]] | None = None
     """For the report and wandb, given the first evaluation's scores. Only rank 0 calls it."""
+    describe: Callable[[int], Iterable[object]] | None = None
+    """What `samestep rows` prints of a training row, such as its label and text."""
+
+
+def choose_metric(given: str | None, usual: str, choices: Collection[str]) -> str:
+    """For --metric. Call it early, so that a typing error does not wait for the first validation."""
+    if given and given not in choices:
+        raise InputError(f"--metric: there is no {given!r}. {suggest(given, choices)}")
+    return given or usual
+
+
+def seed_weights(seed: int) -> None:
+    """Call it just before building the model."""
+    seed_generators(key(seed, Purpose.INITIAL_WEIGHTS))

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from common import logs
 from common.files.atomic import json_line, write_text
+from common.runs import logged_lines
 from common.settings import Settings
 from common.training.evaluation import Scores, describe
 from common.training.exhibits import Exhibit
@@ -38,7 +39,7 @@ class Tracker:
         self._folder, self._total, self._writes = folder, total, world.is_main
         for name in (METRICS, TRACE):
             if self._writes and ((origin / name).exists() or (folder / name).exists()):
-                write_text(folder / name, "".join(_lines_up_to(origin / name, done)))
+                write_text(folder / name, "".join(logged_lines(origin / name, done)))
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
         self._first_step, self._started = done, time.monotonic()
         self._settings, self._reported_at = settings, self._started
@@ -100,7 +101,7 @@ class Tracker:
         log.info("step %d  validation: %s", step, describe(scores))
         if self._wandb:
             self._wandb.log({"step": step, "eval": scores})
-        if self._writes and (records := list(_lines_up_to(self._folder / METRICS, step))):
+        if self._writes and (records := list(logged_lines(self._folder / METRICS, step))):
             records[-1] = json_line(json.loads(records[-1]) | {"eval": scores})
             write_text(self._folder / METRICS, "".join(records))
 
@@ -120,7 +121,7 @@ class Tracker:
             exhibits = list(show(next(iter(scores.values()), None))) if show else []
             if self._wandb:
                 self._wandb.show(step, exhibits)
-            records = map(json.loads, _lines_up_to(self._folder / METRICS, step))
+            records = map(json.loads, logged_lines(self._folder / METRICS, step))
             summaries = {name: scored.summary() for name, scored in scores.items()}
             write_report(
                 self._folder / "report.html", records, summaries, exhibits, self._settings.defining()
@@ -148,16 +149,3 @@ class Tracker:
         if self._writes:
             with (self._folder / name).open("a", encoding="utf-8") as file:
                 file.write(json_line(entry))
-
-
-def _lines_up_to(path: Path, step: int) -> Iterator[str]:
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8", errors="replace") as file:
-        for line in file:
-            try:
-                if json.loads(line)["step"] > step:
-                    return
-            except ValueError:  # A kill cut the line short.
-                return
-            yield line

@@ -14,6 +14,7 @@ import common.files
 from common.errors import InputError
 from common.files.cache import cached
 from common.files.digest import digest_files
+from common.files.hub_data import on_disk
 from common.files.ragged import Ragged, write_ragged
 from recipes.bert.config import Config, LabelOptions
 from recipes.bert.demo import demo_folder
@@ -38,10 +39,16 @@ class Corpus:
     validation: str | None
     """The set that may choose a checkpoint. It is never a test set."""
     digests: dict[str, str]
+    texts: Ragged
+    """Of the training rows, as JSON."""
+
+    def describe(self, row: int) -> list[Any]:
+        label = self.schema.labels.decode(self.train.targets[row])
+        return [f"line {self.train.lines[row]}", label, *json.loads(self.texts[row].tobytes())]
 
 
 def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Corpus:
-    data = config.data or demo_folder(config.cache_dir)
+    data = on_disk(config.data, config.cache_dir) if config.data else demo_folder(config.cache_dir)
     splits = find_splits(data)
     if not splits.train:
         raise explain_missing(data, "train")
@@ -76,7 +83,7 @@ def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: 
     validation = next((name for name in (*splits.dev, _HELD_OUT) if name in datasets), None)
     if validation is None:
         log.info("there is no dev set, so no best/ is chosen; --holdout 0.1 makes one from the training rows")
-    return Corpus(schema, datasets.pop("train"), datasets, validation, digests)
+    return Corpus(schema, datasets.pop("train"), datasets, validation, digests, Ragged(folder / "texts"))
 
 
 def _build(
@@ -106,6 +113,8 @@ def _build(
         write_ragged(folder / name, tokenise(tokenizer, texts, max_length, name), np.int32)
         np.save(folder / f"{name}.targets.npy", their_targets[chosen])
         np.save(folder / f"{name}.lines.npy", np.array(examples.lines)[chosen])
+    written = (json.dumps(train.texts[row]).encode() for row in np.flatnonzero(~held))
+    write_ragged(folder / "texts", map(bytearray, written), np.uint8)
     schema.save(folder)
     (folder / "sets.json").write_text(json.dumps(list(sets)))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
+from common.files.lines import LONGEST_LINE
 from common.files.tables import Table, read_table
 from recipes.bert.columns import Columns, find_columns, is_cola, is_qqp, known_names
 from recipes.bert.config import LabelOptions, TextOptions
@@ -56,6 +57,8 @@ def read_examples(
         for row, line in zip(table.rows, table.lines, strict=True):
             if any(isinstance(row[i], list | dict | bytes | None) for i in texts):
                 problems.append(f"{place} {line}: the text is missing, or is not a string.")
+            elif any(len(str(row[i])) > LONGEST_LINE for i in texts):
+                problems.append(f"{place} {line}: the text has over {LONGEST_LINE:,} characters.")
             elif labels and all(_is_missing(row[i]) for i in texts):
                 problems.append(f"{place} {line}: the text is missing.")
             elif any(_is_missing(row[i]) and not (multi_label and row[i] == "") for i in labels):

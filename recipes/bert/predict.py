@@ -1,6 +1,7 @@
 """`samestep eval` and `samestep predict`: a saved model on other data."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import InputError
+from common.files.hub_data import on_disk
+from common.files.lines import read_lines
 from common.files.results import write_rows
-from common.files.text import read_text, split_lines
 from common.training import report_scores
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
+    config = replace(config, data=on_disk(config.data, config.cache_dir))
     schema, splits = Schema.load(folder), find_splits(config.data)
     if config.data.is_dir():
         sets = read_scored(splits, config, schema)
@@ -70,7 +73,7 @@ def _dataset(
 def _read_lines(path: Path, schema: Schema) -> Examples:
     """Empty lines count too, so that the output lines up with the input."""
     examples, sides = Examples(schema.columns), len(schema.columns.texts)
-    for number, line in enumerate(split_lines(read_text(path)), 1):
+    for number, line in enumerate(read_lines(path), 1):
         texts = line.split("\t") if sides > 1 else [line]
         if len(texts) != sides:
             raise InputError(f"{path}, line {number}: the model takes two texts with a tab between them")

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from common.cli import train_as_script
-from common.data import Purpose, class_balanced_weights, key, seed_generators
-from common.errors import InputError, suggest
+from common.data import class_balanced_weights
+from common.errors import InputError
 from common.runs import model_folder
-from common.training import Objective, Task, Validation, train
+from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.bert.config import Config
 from recipes.bert.data import load_corpus
@@ -25,15 +25,11 @@ def main(config: Config, world: World) -> None:
     corpus = load_corpus(config, pretrained.tokenizer, pretrained.fitting_length(config.max_length))
     labels, collate = corpus.schema.labels, Collator(pretrained.tokenizer)
 
-    metric = config.metric or corpus.schema.metric
-    if metric not in METRICS[labels.kind]:
-        raise InputError(
-            f"--metric: {labels.kind} has no {metric!r}. {suggest(metric, METRICS[labels.kind])}"
-        )
+    metric = choose_metric(config.metric, corpus.schema.metric, METRICS[labels.kind])
     if config.balance_classes and labels.kind == "regression":
         raise InputError("--balance-classes needs classes, but these labels are scores")
 
-    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    seed_weights(config.seed)
     model = pretrained.classifier(labels)
 
     def sums(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
@@ -53,6 +49,7 @@ def main(config: Config, world: World) -> None:
             for name, dataset in corpus.scored.items()
         },
         validation=Validation(corpus.validation, metric, metric == "loss") if corpus.validation else None,
+        describe=corpus.describe,
         export=lambda folder: save_model(folder, model, pretrained.tokenizer, corpus.schema),
     )
     train(model, task, config, world)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from common.cli import train_as_script
-from common.data import Phase, Purpose, key, seed_generators
-from common.errors import InputError, suggest
+from common.data import Phase
 from common.files.digest import digest_arrays
-from common.training import Objective, Task, Validation, train
+from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.imagenet import gpu_jpeg, pictures, synthetic, views
 from recipes.imagenet.config import Config
@@ -25,9 +24,7 @@ from recipes.imagenet.sync_bn import synchronise_norms
 
 def main(config: Config, world: World) -> None:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
-    metric = config.metric or "accuracy"
-    if metric not in METRICS:
-        raise InputError(f"--metric: there is no {metric!r}. {suggest(metric, METRICS)}")
+    metric = choose_metric(config.metric, "accuracy", METRICS)
     is_noise = config.data and str(config.data) == "synthetic" and not config.data.exists()
     corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config)
     classes, scored = (corpus.classes, corpus.scored) if corpus else (synthetic.CLASSES, {})
@@ -38,7 +35,7 @@ def main(config: Config, world: World) -> None:
         for start, (batch, crop) in parse_phases(config).items()
     ]
 
-    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    seed_weights(config.seed)
     model, given_weights = starting_model(config, classes)
     model.check_sizes(phase.size.size for phase in phases)
     if config.sync_bn and not config.plan_only:
@@ -70,6 +67,7 @@ def main(config: Config, world: World) -> None:
         evaluations={name: partial(score, model, images, config, world) for name, images in scored.items()},
         validation=Validation("val", metric, metric == "loss") if "val" in scored else None,
         export=model.save,
+        describe=(lambda row: [corpus.train.name(row)]) if corpus else None,
         show=partial(pictures.show, dataset, classes, config),
     )
     train(model, task, config, world)

@@ -6,9 +6,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 from common.errors import InputError
-from common.files.downloads import torchvision_idx
-from common.files.idx import find_idx, read_idx
 from common.settings import Machine
+from recipes.mnist.idx import find_idx, read_idx, torchvision_idx
 
 
 def load(data: Path | None, split: str, machine: Machine) -> TensorDataset:

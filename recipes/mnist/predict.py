@@ -6,12 +6,12 @@ import torch
 from torch.utils.data import TensorDataset
 
 from common.files.atomic import write_json_lines
-from common.files.idx import read_idx
 from common.settings import EvalSettings, Machine, PredictSettings
 from common.training import Scores, predict_rows, report_scores
 from common.training.exports import read_weights
 from common.world import World
 from recipes.mnist.data import load
+from recipes.mnist.idx import read_idx
 from recipes.mnist.model import Network
 
 

@@ -3,12 +3,11 @@
 from torch import Tensor, nn
 
 from common.cli import train_as_script
-from common.data import Purpose, key, seed_generators
 from common.errors import InputError
 from common.files.digest import digest_arrays
 from common.runs import model_folder
 from common.settings import Settings
-from common.training import Objective, Task, train
+from common.training import Objective, Task, seed_weights, train
 from common.training.exports import save_weights
 from common.world import World
 from recipes.mnist.data import load
@@ -25,7 +24,7 @@ def main(config: Settings, world: World) -> None:
     rows, test = load(config.data, "train", config), load(config.data, "t10k", config)
     images, labels = rows.tensors
 
-    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    seed_weights(config.seed)
     fresh = Network(images.shape[1], images.shape[2], classes=int(labels.max()) + 1)
     model = saved_model(model_folder(config.init_from)) if config.init_from else fresh
     for some_images, some_labels in (rows.tensors, test.tensors):
@@ -40,6 +39,7 @@ def main(config: Settings, world: World) -> None:
         dataset=rows,
         objective=Objective(loss_sum, counts={"loss": lambda batch: len(batch[1])}),
         evaluations={"test": lambda: score(model, test, config, world)},
+        describe=lambda row: [int(labels[row])],
         export=lambda folder: save_weights(model, folder),
     )
     train(model, task, config, world)

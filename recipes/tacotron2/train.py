@@ -5,11 +5,9 @@ from functools import partial
 from torch import Tensor
 
 from common.cli import train_as_script
-from common.data import Purpose, key, seed_generators
-from common.errors import InputError, suggest
 from common.files.digest import digest_file
 from common.runs import model_folder
-from common.training import Objective, Task, Validation, train
+from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.tacotron2 import loss, pictures
 from recipes.tacotron2.card import Card
@@ -37,15 +35,13 @@ def objective(card: Card, guidance: float) -> Objective:
 
 def main(config: Config, world: World) -> None:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
-    metric = config.metric or "loss"
-    if metric not in METRICS:
-        raise InputError(f"--metric: there is no {metric!r}. {suggest(metric, METRICS)}")
+    metric = choose_metric(config.metric, "loss", METRICS)
     card, speech, held_out = load_corpus(config)
     inputs = {"the training set": speech.digest} | (
         {"the validation set": held_out.digest} if held_out else {}
     )
 
-    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    seed_weights(config.seed)
     model = Tacotron2(card)
     if config.cuda_graphs:
         model.decoder.training_loop = GraphedLoop()
@@ -63,6 +59,7 @@ def main(config: Config, world: World) -> None:
         evaluations={"val": partial(score, model, held_out, config, world)} if held_out else {},
         validation=Validation("val", metric, metric == "loss") if held_out else None,
         export=model.save,
+        describe=speech.labels.__getitem__,
         show=partial(pictures.show, model, held_out or speech),
     )
     train(model, task, config, world)

@@ -20,6 +20,7 @@ from common.data import mixing_weights
 from common.errors import InputError
 from common.files.cache import cached
 from common.files.digest import digest_files
+from common.files.hub_data import on_disk
 from recipes.translation import vocabulary
 from recipes.translation.card import Card
 from recipes.translation.config import Config, Direction, Files
@@ -52,7 +53,7 @@ class Summary:
 
 def locate(data: Path | None, cache_dir: Path | None, files: Files) -> Sets:
     is_demo = not (data or files.train_files)
-    folder = demo_folder(cache_dir) if is_demo else data or Path()
+    folder = demo_folder(cache_dir) if is_demo else on_disk(data or Path(), cache_dir)
     directions = files.directions([("en", "de")] if is_demo else packed_directions(folder))
     splits = ("train", "val", "test")
     # The working folder is only where named files are, and no place to search.

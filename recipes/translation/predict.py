@@ -1,10 +1,12 @@
 """`samestep eval` and `samestep predict`: a saved translator on other text."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from common.errors import InputError
 from common.files.atomic import write_text
+from common.files.hub_data import on_disk
 from common.files.lines import read_lines
 from common.files.results import write_rows
 from common.training import report_scores
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
+    config = replace(config, data=on_disk(config.data, config.cache_dir))
     directions = config.directions(Card.load(folder).directions)
     # A lone table counts as training data, but here it is what is to be scored.
     named = config.val_files or config.test_files

@@ -6,11 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from common.cli import train_as_script
-from common.data import Purpose, key, seed_generators
-from common.errors import InputError, suggest
 from common.files import pretrained
 from common.runs import model_folder
-from common.training import Objective, Task, Validation, train
+from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.translation import data, vocabulary
 from recipes.translation.config import Config
@@ -22,16 +20,14 @@ from recipes.translation.tokens import Collator
 
 def main(config: Config, world: World) -> None:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
-    metric = config.metric or "bleu"
-    if metric not in METRICS:
-        raise InputError(f"--metric: there is no {metric!r}. {suggest(metric, METRICS)}")
+    metric = choose_metric(config.metric, "bleu", METRICS)
     sets = data.locate(config.data, config.cache_dir, config)
     summaries = {
         pairs: data.summarise(pairs, config.cache_dir) for pairs in sets.train + sets.val + sets.test
     }
     inputs = {f"the set {pairs.name}": summary.digest for pairs, summary in summaries.items()}
 
-    seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
+    seed_weights(config.seed)
     if source := model_folder(config.init_from) if config.init_from else config.model:
         translator = pretrained_translator(source, sets.directions, config)
         inputs["the model (--model or --init-from)"] = pretrained.identity(source)
@@ -60,6 +56,9 @@ def main(config: Config, world: World) -> None:
         },
         validation=Validation(names[0], metric, metric == "loss", others=names[1:]) if names else None,
         export=translator.save,
+        describe=lambda row: [
+            tokenizer.decode(side, skip_special_tokens=True) for side in training.dataset[row]
+        ],
         show=show,
     )
     train(translator.model, task, config, world)

@@ -7,8 +7,8 @@ import pytest
 from torchvision.datasets import MNIST
 
 from common.errors import InputError
-from common.files.idx import read_idx
 from common.settings import EvalSettings, PredictSettings
+from recipes.mnist.idx import read_idx
 from recipes.mnist.predict import evaluate, predict
 from support import (
     CPU,

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import InputError
+from common.errors import InputError, suggest
+from common.files.downloads import downloaded
 from common.files.text import read_bytes
 
 
@@ -34,3 +35,15 @@ def find_idx(folder: Path, name: str) -> Path:
         if found:
             return found[0]
     raise InputError(f"{folder} is not a folder with an IDX file named {name}-idx…")
+
+
+def torchvision_idx(cache_dir: Path | None, name: str) -> Path:
+    """The folder with the IDX files of mnist or fashion-mnist."""
+    from torchvision import datasets
+
+    kinds = {"mnist": datasets.MNIST, "fashion-mnist": datasets.FashionMNIST}
+    if not (kind := kinds.get(name)):
+        raise InputError(f"{name} is neither a folder nor a named data set. {suggest(name, kinds)}")
+    files = f"{', '.join(file for file, _ in kind.resources)} from {kind.mirrors[0]}"
+    by_hand = f"{files}, and put them in {kind.__name__}/raw"
+    return Path(downloaded(cache_dir, name, lambda root: kind(root, download=True).raw_folder, by_hand))

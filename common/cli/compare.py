@@ -1,0 +1,79 @@
+"""`samestep compare`: what differs between two runs, and the first step where they part."""
+
+import json
+import math
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+from common.files.digest import digest_file
+from common.files.text import read_text
+from common.runs import RUN_RECORD, logged_lines, read_record
+from common.settings import flag
+
+_BEYOND_ROUNDING = 1e-3
+
+
+def compare(first: Path, second: Path) -> Iterator[str]:
+    runs = first, second
+    one, other = map(_described, runs)
+    differing = [name for name in one if name in other and one[name] != other[name]]
+    yield "What differs:" if differing else "The settings are the same."
+    yield from (f"  {name}: {one[name]} | {other[name]}" for name in differing)
+    inputs = [read_record(run / RUN_RECORD).get("inputs", {}) for run in runs]
+    changed = [name for name in inputs[0] | inputs[1] if inputs[0].get(name) != inputs[1].get(name)]
+    yield f"The content differs of: {', '.join(changed)}." if changed else "The data is the same."
+
+    if traced := _in_both(runs, "trace.jsonl"):
+        step = next((step for step, (a, b) in traced.items() if a != b), None)
+        yield f"The rows first differ at step {step}." if step else f"The rows agree in {len(traced)} steps."
+    else:
+        yield "The rows are not compared: that needs --trace in both runs."
+    yield from _where_losses_part(_in_both(runs, "metrics.jsonl"))
+    if all((weights := [run / "final/model.safetensors" for run in runs])[i].exists() for i in (0, 1)):
+        same = digest_file(weights[0]) == digest_file(weights[1])
+        yield "The final weights " + ("are the same, to the bit." if same else "differ.")
+
+
+def _described(run: Path) -> dict[str, Any]:
+    record = read_record(run / RUN_RECORD)
+    try:
+        settings = tomllib.loads(read_text(run / "config.toml"))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{run / 'config.toml'} is not valid TOML: {error}") from None
+    described = {"recipe": record.get("recipe")} | {flag(name): value for name, value in settings.items()}
+    with suppress(OSError, ValueError, KeyError, TypeError):  # There may be no whole checkpoint.
+        layout = json.loads(max(run.glob("checkpoints/step-*/state.json")).read_bytes())["state"]["layout"]
+        described["platform"] = layout["platform"]
+        if len(layout["cut"]) > 1:
+            described["processes, which cut the steps without --micro-batches"] = layout["cut"][0]
+    return described
+
+
+def _in_both(runs: tuple[Path, Path], name: str) -> dict[int, tuple[Any, Any]]:
+    one, other = (
+        {entry["step"]: entry for entry in map(json.loads, logged_lines(run / name))} for run in runs
+    )
+    return {step: (one[step], other[step]) for step in one if step in other}
+
+
+def _where_losses_part(logged: Mapping[int, tuple[Any, Any]]) -> Iterator[str]:
+    agreed = ""
+    for step, (one, other) in logged.items():
+        if name := next((name for name in ("lr", "loss", "grad_norm") if one[name] != other[name]), None):
+            yield f"The runs part at step {step}{agreed}: {name} {one[name]} | {other[name]}."
+            break
+        agreed = f", after agreeing at step {step}"
+    else:
+        yield f"The losses agree in all {len(logged)} steps that both runs have logged."
+        return
+    for step, entries in logged.items():
+        one, other = (entry["loss"] for entry in entries)
+        # A loss that is not finite is logged as null.
+        if one != other and (None in (one, other) or not math.isclose(one, other, rel_tol=_BEYOND_ROUNDING)):
+            yield f"The losses first differ by over {_BEYOND_ROUNDING:.1%} at step {step}: {one} | {other}."
+            return
+    yield f"The losses stay within {_BEYOND_ROUNDING:.1%} of each other."

@@ -1,0 +1,88 @@
+"""Finds a recipe among the built-in ones or in the working folder, and copies one for `samestep new`."""
+
+import importlib.util
+import keyword
+import os
+import pkgutil
+import re
+import sys
+from pathlib import Path
+
+from common.errors import InputError, suggest
+from common.files.atomic import new_folder
+
+
+def names() -> list[str]:
+    return [*_built_in(), *(name for name in _own() if name not in _built_in())]
+
+
+def package_of(name: str) -> str:
+    """What to import. A recipe of one's own becomes importable here, and in the ranks started from here."""
+    name = name.removeprefix("./").removesuffix("/")
+    if name in _built_in():
+        return f"recipes.{name}"
+    if name not in _own():
+        raise InputError(f"there is no recipe {name!r}, built in or in this folder. {suggest(name, names())}")
+    # Last, so that no file in the working folder shadows a library.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    _refuse_taken(name)
+    return name
+
+
+def package_of_run(recorded: object, run: Path) -> str:
+    """A run only names its recipe. It must not bring the code, which whoever made the run would choose."""
+    package = package_of(str(recorded).removeprefix("recipes."))
+    if "." not in package and Path(package).resolve().is_relative_to(run.resolve()):
+        raise InputError(f"{run} holds the code of its own recipe, and no code is run from a run's folder")
+    return package
+
+
+def copy(source: str, name: str) -> None:
+    if not (name.replace("-", "_").isidentifier() and name.isascii()) or keyword.iskeyword(name):
+        raise InputError(f"{name!r} can't name a recipe. Use letters, digits, - and _, with a letter first.")
+    if os.path.lexists(name) or name in _built_in():
+        raise InputError(f"{name} exists already. Choose another name.")
+    _refuse_taken(name)
+    package = package_of(source)
+    origin = _folder_of(package)
+    try:
+        with new_folder(Path(name)) as folder:
+            for file in origin.rglob("*.py"):
+                code = file.read_text(encoding="utf-8")
+                # With relative imports, the folder may be renamed.
+                code = re.sub(rf"\bfrom {re.escape(package)}(\.|(?= import))", "from .", code)
+                code = code.replace(f"train.sh {origin.name}", f"train.sh {name}")
+                (target := folder / file.relative_to(origin)).parent.mkdir(parents=True, exist_ok=True)
+                target.write_text(code, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"can't write {name}: {error.strerror}") from None
+    print(f"{name}/ is a copy of {source}. Read {name}/train.py, and run it with: samestep train {name}")
+
+
+def _refuse_taken(name: str) -> None:
+    spec = importlib.util.find_spec(name)
+    if spec and not (spec.origin and Path(spec.origin).resolve().parent == Path(name).resolve()):
+        raise InputError(f"Python has a module named {name} already, so a recipe needs another name")
+
+
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def _built_in() -> list[str]:
+    return sorted(
+        module.name for module in pkgutil.iter_modules([str(_folder_of("recipes"))]) if module.ispkg
+    )
+
+
+def _own() -> list[str]:
+    files = ("__init__.py", "config.py", "train.py")
+    # Unlike Path's, this isfile passes over a folder that can't be entered.
+    return sorted(
+        folder.name
+        for folder in Path().glob("*/")
+        if "." not in folder.name and all(os.path.isfile(folder / file) for file in files)  # noqa: PTH113
+    )

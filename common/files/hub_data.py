@@ -1,0 +1,36 @@
+"""`--data hf:OWNER/NAME[:CONFIG]`: a public text set, through the `datasets` library."""
+
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+
+from common.data import build_once
+from common.errors import InputError
+from common.files.digest import digest_value
+from common.files.downloads import downloaded
+
+
+def on_disk(data: Path, cache_dir: Path | None) -> Path:
+    """A named set as a folder with a JSON Lines file for each split. Any other path stays as it is."""
+    named = re.fullmatch("hf:([^:]+)(?::([^:]+))?", str(data))
+    if not named or data.exists():
+        return data
+    label = "-".join(re.findall(r"\w+", str(data))[-4:]) + "-" + digest_value(str(data))[:8]
+    by_hand = "it with `samestep prepare` and the same --data, and copy the folder `splits` that this makes"
+    write = partial(_write_splits, named[1], named[2])
+    return downloaded(cache_dir, label, lambda root: build_once(root / "splits", write), by_hand)
+
+
+def _write_splits(name: str, config: str | None, folder: Path) -> None:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"hf:{name} needs the datasets library: pip install 'datasets>=4'") from None
+    try:
+        splits = datasets.load_dataset(name, config, cache_dir=str(folder / "raw"))
+        for split, rows in splits.items():
+            rows.to_json(folder / f"{split}.jsonl", force_ascii=False)
+    except (ValueError, datasets.exceptions.DatasetsError) as error:
+        raise InputError(f"can't load hf:{name}: {error}\nThe form is hf:OWNER/NAME[:CONFIG].") from None
+    shutil.rmtree(folder / "raw")

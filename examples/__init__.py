@@ -1,0 +1,1 @@
+"""Short programs that show samestep in other hands. docs/own-work.md explains them."""

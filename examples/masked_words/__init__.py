@@ -1,0 +1,1 @@
+"""Masked-word prediction, made from the BERT recipe."""

@@ -1,0 +1,56 @@
+"""Adapts an encoder to the texts of a labelled set, by predicting hidden words. The labels are not used."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForMaskedLM
+
+from common.cli import train_as_script
+from common.errors import InputError
+from common.runs import model_folder
+from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
+from common.world import World
+
+from .config import Config
+from .data import load_corpus
+from .masking import Masked, count_hidden, loss_sum, score
+from .model import Pretrained, save_model
+
+
+def main(config: Config, world: World) -> None:
+    if config.pack or config.balance_classes:
+        raise InputError("--pack and --balance-classes are for classifiers")
+    metric = choose_metric(config.metric, "accuracy", ["accuracy"])
+    pretrained = Pretrained(model_folder(config.init_from) if config.init_from else config.model)
+    tokenizer = pretrained.tokenizer
+    corpus = load_corpus(config, tokenizer, pretrained.fitting_length(config.max_length))
+    dataset = Masked(corpus.train, tokenizer)
+
+    seed_weights(config.seed)
+    model = AutoModelForMaskedLM.from_pretrained(pretrained.source, dtype=torch.float32).train()
+
+    def export(folder: Path) -> None:
+        save_model(folder, model, tokenizer, corpus.schema)
+
+    task = Task(
+        recipe=__package__,
+        inputs=corpus.digests | {"the model": pretrained.identity()},
+        dataset=dataset,
+        collate=dataset.collate,
+        lengths=corpus.train.lengths,
+        # The mean is now over the step's hidden words, and no longer over its rows.
+        objective=Objective(loss_sum, counts={"loss": count_hidden}),
+        evaluations={
+            name: partial(score, model, Masked(texts, tokenizer), config, world)
+            for name, texts in corpus.scored.items()
+        },
+        validation=Validation(corpus.validation, metric) if corpus.validation else None,
+        describe=corpus.describe,
+        export=export,
+    )
+    train(model, task, config, world)
+
+
+if __name__ == "__main__":
+    train_as_script(__package__)
