@@ -37,5 +37,5 @@ if __name__ == "__main__":
     flags = flags_for(Path(sys.argv[1]))
     for seed in map(int, sys.argv[2:] or (0, 1, 2)):
         print(f"seed {seed}, Trainer: {theirs(Peer(flags), seed):.1%}", flush=True)
-        for option in ("--pack", "--group-by-length"):
+        for option in ("--no-group-by-length", "--group-by-length"):
             print(f"seed {seed}, ours {option}: {ours([*flags, option, '--seed', seed]):.1%}", flush=True)

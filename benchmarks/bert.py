@@ -60,4 +60,4 @@ def flags_for(data: Path) -> list[object]:
 
 
 def main(data: Path) -> None:
-    race(flags_for(data), ["", "--pack", "--group-by-length"], Length(3, 20))
+    race(flags_for(data), ["", "--group-by-length"], Length(3, 15))

@@ -1,4 +1,7 @@
-"""The CUDA tests and the GPU benchmarks, on one GPU, within 10 minutes, with no network and no data."""
+"""The CUDA tests and the GPU benchmarks, on one GPU, within 10 minutes, with no network and no data.
+
+It needs the project's dependencies, pytest, pytest-xdist, hypothesis and timm.
+"""
 
 import argparse
 import os
@@ -7,7 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from benchmarks.turns import Length
 
@@ -16,6 +22,7 @@ SECONDS = {"tests": 190, "resnet": 130, "bert": 70, "translation": 80, "speech":
 _TESTS = [
     "tests/training/test_cuda.py",
     "tests/tacotron2/test_speech_model.py",
+    "tests/bert/test_bert_packing.py",
     "tests/data/test_machine.py",
     "tests/imagenet/test_image_runs.py::test_on_the_gpu",
 ]
@@ -24,18 +31,20 @@ _TESTS = [
 def measure(part: str, folder: Path, small: bool) -> None:
     # Imported late, so that the command that only waits for the parts takes no memory on the GPU.
     from benchmarks import bert, resnet, speech, stand_ins, translation
+    from common.training.hardware import configure
     from recipes.imagenet.config import PackConfig
     from recipes.imagenet.pack import pack
 
     def sized(real: Length) -> Length:
         return Length(1, 2, 1) if small else real
 
+    configure(None, exact=False)  # For the peers too.
     flags: list[object] = ["--device", "cpu" if small else "cuda", "--precision", "bf16"]
     if part == "resnet":
         photos = stand_ins.write_photos(folder / "photos", 24 if small else 1000)
         pack(PackConfig(data=photos, out=folder / "shards", max_size=400))
         workers = max(1, len(os.sched_getaffinity(0)) - 1)
-        flags += ["--data", photos, "--micro-batches", 1, "--workers", workers, "--lr", 0.01]
+        flags += ["--data", photos, "--micro-batches", 1, "--workers", workers, "--lr", 0.01, "--drop-last"]
         flags += ["--model", "resnet18", "--image-size", 32, "--global-batch", 8] * small
         sources: dict[str, list[object]] = {
             "from the folder": [],
@@ -49,7 +58,7 @@ def measure(part: str, folder: Path, small: bool) -> None:
         tiny = {"hidden_size": 96, "num_hidden_layers": 1, "intermediate_size": 96}
         flags += ["--model", stand_ins.write_encoder(folder / "encoder", **tiny if small else {})]
         flags += ["--data", stand_ins.write_reviews(folder / "reviews.csv", 500 if small else 20_000)]
-        bert.race(flags, ["", "--pack", "--pack --varlen", "--group-by-length"], sized(Length(10, 50, 2)))
+        bert.race(flags, ["", "--no-pack", "--varlen", "--group-by-length"], sized(Length(10, 50, 2)))
     if part == "translation":
         flags += ["--data", stand_ins.write_parallel(folder, 500 if small else 40_000)]
         flags += ["--preset", "laptop"] if small else ["--max-tokens", 8192, "--device-tokens", 16_384]
@@ -57,7 +66,8 @@ def measure(part: str, folder: Path, small: bool) -> None:
     if part == "speech":
         flags += ["--data", stand_ins.write_speech(folder, 8 if small else 600), "--micro-batches", 1]
         flags += ["--preset", "laptop", "--global-batch", 2] * small
-        speech.race(flags, ["", "--cuda-graphs"], sized(Length(3, 9, 1)))
+        # An epoch of warm-up meets every shape, for which graphs are then captured.
+        speech.race(flags, ["", "--cuda-graphs"], sized(Length(9, 5, 1)))
 
 
 def succeeds(part: str, rehearses: bool) -> bool:
@@ -69,18 +79,18 @@ def succeeds(part: str, rehearses: bool) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         variables = {"HF_HUB_OFFLINE": "1", "SAMESTEP_CACHE": scratch, "TMPDIR": scratch}
         variables |= {"SAMESTEP_REHEARSE": "1"} if rehearses else {}
-        process = subprocess.Popen(
-            [sys.executable, "-m", *words], env=os.environ | variables, process_group=0
-        )
+        process = psutil.Popen([sys.executable, "-m", *words], env=os.environ | variables)
         try:
             process.wait(None if rehearses else SECONDS[part])
-        except subprocess.TimeoutExpired:
-            print("out of time")
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+        except psutil.TimeoutExpired:
+            print("out of time", flush=True)
+            family = [process, *process.children(recursive=True)]
+            process.send_signal(signal.SIGINT)  # Lets pytest print its failures.
+            for member in psutil.wait_procs(family, 3)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
         print(f"exit status {process.wait()} after {time.monotonic() - began:.0f} s", flush=True)
-    return not process.returncode
+    return not process.wait()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch.utils.data import DataLoader, RandomSampler
@@ -32,7 +32,10 @@ def race(flags: Sequence[object], options: Mapping[str, Sequence[object]], lengt
         loader = DataLoader(
             images, config.global_batch, None, endless, None, config.workers, pin_memory=pinned
         )
-        for pixels, labels in islice(loader, length.warm_up + length.steps):
+        # The search for kernels comes first, or the workers would get ahead meanwhile.
+        shape = (config.global_batch, 3, config.image_size, config.image_size)
+        first = torch.randn(shape), torch.zeros(shape[0], dtype=torch.long)
+        for pixels, labels in islice(chain([first], loader), length.warm_up + length.steps):
             with autocast(device, config.precision):
                 logits = model(pixels.to(device).to(memory_format=layout))
                 loss = torch.nn.functional.cross_entropy(logits, labels.to(device))

@@ -59,9 +59,11 @@ def race(flags: Sequence[object], options: Sequence[str], length: Length) -> Non
         return float(speech.frames[trained_on].sum() / seconds)
 
     peers = {
-        "the usual arrangement": partial(usual, with_new_mel),
-        "the same, with cached mels": partial(usual, speech.__getitem__),
+        "the plain loop, mels on every load": partial(usual, with_new_mel),
+        "the plain loop, cached mels": partial(usual, speech.__getitem__),
     }
+    if device.type == "cuda":  # There, workers would hide the mels' cost.
+        del peers["the plain loop, mels on every load"]
     compare(peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "real frames a second")
 
 

@@ -1,6 +1,8 @@
 """Runs contenders in turn, so that a machine's moods strike all alike, and prints their rates and ratios."""
 
+import gc
 import statistics
+import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -15,7 +17,13 @@ def compare(
     contenders: Mapping[str, Callable[[int], float]], rounds: int, unit: str, prints: bool = True
 ) -> None:
     """Each contender is given the round's number, and returns its rate."""
-    table = [[measure(number) for measure in contenders.values()] for number in range(rounds)]
+    table: list[list[float]] = [[] for _ in range(rounds)]
+    for number, rates in enumerate(table):
+        for name, measure in contenders.items():
+            gc.collect()
+            rates.append(measure(number))
+            if prints:  # At once, so that a run which is cut short still has figures.
+                print(f"  round {number + 1}, {name}: {rates[-1]:.0f}", file=sys.stderr, flush=True)
     for place, name in enumerate(contenders if prints else ()):
         ratios = [rates[place] / rates[0] for rates in table]
         print(

@@ -30,14 +30,17 @@ def _in_toml(value: Any) -> Any:
     return _NONE if value is None else value
 
 
-def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        stored = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
     names = [field.name for field in fields(kind) if field.name not in ("config", "fork")]
     values = {}
-    for key, value in stored.items():
+    for key, value in read_toml(path).items():
         name = key.replace("-", "_")
         if name not in names:
             raise InputError(f"{path}: there is no setting {key!r}. {suggest(name, names)}")
@@ -55,7 +58,16 @@ def checked(kind: type, name: str, value: Any, where: str) -> Any:
         return msgspec.convert(
             value,
             get_type_hints(kind, include_extras=True)[name],
-            dec_hook=lambda _, path: Path(path).expanduser(),
+            dec_hook=_as_path,
         )
     except msgspec.ValidationError as error:
         raise InputError(f"{where} can't be {value!r}. {str(error).replace('`', '')}") from None
+
+
+def _as_path(_: type, given: Any) -> Path:
+    if "\0" in str(path := Path(given)):
+        raise ValueError("A path has no NUL in it")
+    try:
+        return path.expanduser()
+    except RuntimeError:  # As a shell does with ~ before a name that is no user's.
+        return path

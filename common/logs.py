@@ -18,6 +18,7 @@ class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.file: Path | None = None
+        self.to_stderr = False
         # What is said while the data is read comes before the run folder does.
         self._unfiled: deque[str] = deque(maxlen=1000)
 
@@ -27,7 +28,7 @@ class _Handler(logging.Handler):
         # A closed pipe or a full disk is no reason to lose the step in hand.
         with suppress(OSError):
             if not (getattr(record, "shown_by_bar", False) and sys.stdout.isatty()):
-                tqdm.write(line, file=sys.stdout)
+                tqdm.write(line, file=sys.stderr if self.to_stderr else sys.stdout)
                 sys.stdout.flush()
         with suppress(OSError):
             if self.file:
@@ -48,6 +49,10 @@ def start(package: str, is_main: bool) -> None:
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO)
         logger.addHandler(_handler)
+
+
+def use_stderr() -> None:
+    _handler.to_stderr = True
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from common.errors import InputError
 from common.launch_settings import Launch
-from common.runs import RUN_RECORD
+from common.runs import check_outside_runs, check_scores_folder
 from common.setting_types import Amount, Count, Fraction, Free, Once, Whole, seconds
 
 
@@ -48,10 +48,8 @@ class EvalSettings(Machine):
 
     def check(self) -> None:
         super().check()
-        if self.out and (self.out / RUN_RECORD).exists():
-            raise InputError(
-                f"{self.out} is a run folder, whose own results would be lost. Choose another --out."
-            )
+        if self.out:
+            check_scores_folder(self.out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +65,7 @@ class PredictSettings(Machine):
         super().check()
         if self.output.resolve() == self.input.resolve():
             raise InputError(f"--output would overwrite the input, {self.input}")
+        check_outside_runs(self.output)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import importlib.util
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -27,7 +26,7 @@ samestep: the same training run on any number of GPUs
   samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
   samestep doctor [--nproc N]                       describe this machine, and try an all-reduce
 
-RUN is a run folder, for its final model, or a saved model such as RUN/best.
+RUN is a run folder. eval and predict take its final model, or a saved model such as RUN/best.
 Add --help to a command for its flags. Recipes: {recipes}
 
 Exit status: 0 finished, 2 bad input or settings, 75 stopped with a checkpoint, 1 otherwise."""
@@ -129,6 +128,7 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
 
 
 def _rows(flags: list[str]) -> int:
+    from common import logs
     from common.runs import RUN_RECORD, read_record
 
     parser = argparse.ArgumentParser("samestep rows", description="Prints each row of a step on a line.")
@@ -141,7 +141,7 @@ def _rows(flags: list[str]) -> int:
     if given.step < 1:
         raise InputError("--step counts from 1")
     package = recipes.package_of_run(read_record(given.run / RUN_RECORD).get("recipe"), given.run)
-    logging.disable(logging.WARNING)  # The run has said all that, and the rows may go into a pipe.
+    logs.use_stderr()  # The rows may go into a pipe.
     own = [f"--config={given.run / 'config.toml'}", f"--out={given.run}", f"--rows-of={given.step}"]
     return _train(package, [*own, "--plan-only", *others])
 

@@ -2,16 +2,13 @@
 
 import json
 import math
-import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
+from common.config_file import read_toml
 from common.files.digest import digest_file
-from common.files.text import read_text
-from common.runs import RUN_RECORD, logged_lines, read_record
+from common.runs import RUN_RECORD, last_state, logged_lines, read_record
 from common.settings import flag
 
 _BEYOND_ROUNDING = 1e-3
@@ -20,9 +17,9 @@ _BEYOND_ROUNDING = 1e-3
 def compare(first: Path, second: Path) -> Iterator[str]:
     runs = first, second
     one, other = map(_described, runs)
-    differing = [name for name in one if name in other and one[name] != other[name]]
+    differing = [name for name in one | other if one.get(name) != other.get(name)]
     yield "What differs:" if differing else "The settings are the same."
-    yield from (f"  {name}: {one[name]} | {other[name]}" for name in differing)
+    yield from (f"  {name}: {one.get(name)} | {other.get(name)}" for name in differing)
     inputs = [read_record(run / RUN_RECORD).get("inputs", {}) for run in runs]
     changed = [name for name in inputs[0] | inputs[1] if inputs[0].get(name) != inputs[1].get(name)]
     yield f"The content differs of: {', '.join(changed)}." if changed else "The data is the same."
@@ -33,23 +30,22 @@ def compare(first: Path, second: Path) -> Iterator[str]:
     else:
         yield "The rows are not compared: that needs --trace in both runs."
     yield from _where_losses_part(_in_both(runs, "metrics.jsonl"))
-    if all((weights := [run / "final/model.safetensors" for run in runs])[i].exists() for i in (0, 1)):
+    weights = [run / "final/model.safetensors" for run in runs]
+    if all(map(Path.exists, weights)):
         same = digest_file(weights[0]) == digest_file(weights[1])
         yield "The final weights " + ("are the same, to the bit." if same else "differ.")
 
 
 def _described(run: Path) -> dict[str, Any]:
     record = read_record(run / RUN_RECORD)
-    try:
-        settings = tomllib.loads(read_text(run / "config.toml"))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{run / 'config.toml'} is not valid TOML: {error}") from None
+    settings = read_toml(run / "config.toml")
     described = {"recipe": record.get("recipe")} | {flag(name): value for name, value in settings.items()}
-    with suppress(OSError, ValueError, KeyError, TypeError):  # There may be no whole checkpoint.
-        layout = json.loads(max(run.glob("checkpoints/step-*/state.json")).read_bytes())["state"]["layout"]
-        described["platform"] = layout["platform"]
+    if "code" in record:
+        described["the recipe's code"] = record["code"][:12]
+    if layout := last_state(run).get("layout"):
+        described["platform at the last checkpoint"] = layout["platform"]
         if len(layout["cut"]) > 1:
-            described["processes, which cut the steps without --micro-batches"] = layout["cut"][0]
+            described["processes at the last checkpoint, which cut its steps"] = layout["cut"][0]
     return described
 
 
@@ -61,6 +57,9 @@ def _in_both(runs: tuple[Path, Path], name: str) -> dict[int, tuple[Any, Any]]:
 
 
 def _where_losses_part(logged: Mapping[int, tuple[Any, Any]]) -> Iterator[str]:
+    if not logged:
+        yield "There is no step that both runs have logged."
+        return
     agreed = ""
     for step, (one, other) in logged.items():
         if name := next((name for name in ("lr", "loss", "grad_norm") if one[name] != other[name]), None):

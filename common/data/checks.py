@@ -28,12 +28,13 @@ def checked_sides(lengths: ArrayLike, rows: int) -> Indices:
         raise ValueError("lengths must be finite numbers, and not negative")
     if values.dtype.kind == "f" and (values % 1).any():
         raise ValueError("lengths must be whole numbers, such as tokens or frames")
-    return values.reshape(rows, -1).astype(np.int64)
+    # What nobody can change needs no copy, so lengths in a mapped file take no memory.
+    return values.reshape(rows, -1).astype(np.int64, copy=values.flags.writeable)
 
 
 def checked_lengths(lengths: ArrayLike, rows: int) -> Indices:
     """One length a row: the largest, where it has several, and at least 1, since no row is free."""
-    return np.maximum(checked_sides(lengths, rows).max(axis=1), 1)
+    return checked_sides(lengths, rows).max(axis=1, initial=1)
 
 
 def checked_weights(weights: ArrayLike, count: int, of: str = "row") -> NDArray[np.float64]:

@@ -42,7 +42,7 @@ class Plan:
         check_whole(1, global_batch=global_batch, max_tokens=max_tokens, min_rows=min_rows)
         check_sequence(phases)
         self.sides = None if lengths is None else checked_sides(lengths, rows)
-        self.lengths = None if self.sides is None else np.maximum(self.sides.max(axis=1), 1)
+        self.lengths = None if self.sides is None else self.sides.max(axis=1, initial=1)
         self._has_phases, self._by_step = bool(phases), any(phase.step is not None for phase in phases)
         self._phases = list(phases) if phases and phases[0].start == 0 else [Phase(epoch=0), *phases]
         self._rules = [self._rules_of(phase) for phase in self._phases]

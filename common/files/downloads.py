@@ -20,6 +20,6 @@ def downloaded(cache_dir: Path | None, name: str, load: Callable[[Path], T], by_
             return load(folder)
     except (OSError, RuntimeError, EOFError, HTTPException) as error:
         raise InputError(
-            f"can't download {name}: {str(error).strip().splitlines()[-1]}\n"
+            f"can't download {name}: {(str(error).strip() or repr(error)).splitlines()[-1]}\n"
             f"On a machine with a network, fetch {by_hand} under {folder}."
         ) from None

@@ -1,5 +1,6 @@
 """`--data hf:OWNER/NAME[:CONFIG]`: a public text set, through the `datasets` library."""
 
+import json
 import re
 import shutil
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from common.data import build_once
 from common.errors import InputError
+from common.files.cache import cache_folder
 from common.files.digest import digest_value
 from common.files.downloads import downloaded
 
@@ -19,18 +21,24 @@ def on_disk(data: Path, cache_dir: Path | None) -> Path:
     label = "-".join(re.findall(r"\w+", str(data))[-4:]) + "-" + digest_value(str(data))[:8]
     by_hand = "it with `samestep prepare` and the same --data, and copy the folder `splits` that this makes"
     write = partial(_write_splits, named[1], named[2])
+    if (at_hand := cache_folder(cache_dir) / "downloads" / label / "splits").exists():  # It may be read-only.
+        return at_hand
     return downloaded(cache_dir, label, lambda root: build_once(root / "splits", write), by_hand)
 
 
 def _write_splits(name: str, config: str | None, folder: Path) -> None:
     try:
-        import datasets
+        from datasets import ClassLabel, exceptions, load_dataset
     except ImportError:
         raise InputError(f"hf:{name} needs the datasets library: pip install 'datasets>=4'") from None
     try:
-        splits = datasets.load_dataset(name, config, cache_dir=str(folder / "raw"))
-        for split, rows in splits.items():
-            rows.to_json(folder / f"{split}.jsonl", force_ascii=False)
-    except (ValueError, datasets.exceptions.DatasetsError) as error:
+        splits = load_dataset(name, config, cache_dir=str(folder / "raw"))
+    except (ValueError, exceptions.DatasetsError) as error:
         raise InputError(f"can't load hf:{name}: {error}\nThe form is hf:OWNER/NAME[:CONFIG].") from None
-    shutil.rmtree(folder / "raw")
+    for split, rows in splits.items():
+        labels = [column for column, kind in rows.features.items() if isinstance(kind, ClassLabel)]
+        with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+            for row in rows:
+                unlabelled = {column: None for column in labels if row[column] == -1}
+                file.write(json.dumps(row | unlabelled, ensure_ascii=False, default=str) + "\n")
+    shutil.rmtree(folder / "raw", ignore_errors=True)

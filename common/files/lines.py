@@ -56,6 +56,7 @@ def _quoted_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str], s
             written.append(line.replace("\r", " ") + "\n")
             yield written[-1]
 
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     reader = csv.reader(lines(), delimiter=delimiter, strict=True)
     for cells in reader:
         yield reader.line_num, cells, "".join(written)

@@ -1,11 +1,13 @@
 """Arrays of varying length in one memory-mapped file, which all processes of a machine share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+_PIECE_ROWS = 2**18
 
 
 def write_ragged(stem: Path, rows: Iterable[ArrayLike], dtype: DTypeLike) -> None:
@@ -39,6 +41,10 @@ class Ragged:
     @property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self._offsets)
+
+    def lengths_in_pieces(self) -> Iterator[NDArray[np.int64]]:
+        for first in range(0, len(self), _PIECE_ROWS):
+            yield np.diff(self._offsets[first : first + _PIECE_ROWS + 1])
 
     def __reduce__(self) -> tuple[type["Ragged"], tuple[Path]]:
         # A spawned worker maps the file anew, instead of being sent a copy.

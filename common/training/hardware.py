@@ -16,6 +16,8 @@ def configure(threads: int | None, exact: bool, tf32: bool = False) -> None:
     """Call this before any work on a device."""
     if threads or exact:
         torch.set_num_threads(threads or 1)
+    # cuDNN's attention takes up to a second to plan for each new shape, and lengths vary at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if tf32:
         torch.backends.cuda.matmul.allow_tf32 = True
     if exact:

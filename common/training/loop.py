@@ -12,7 +12,7 @@ from torch import nn
 
 from common import logs, stopping
 from common.data import Cutter, Plan, Share, ShareLoader
-from common.errors import InputError, Planned, Stopped
+from common.errors import InputError, Planned, RunFailed, Stopped
 from common.settings import Settings
 from common.training import exports, hardware, out_of_memory
 from common.training.copies import copied_ahead
@@ -76,7 +76,12 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
             closing(Saver(run.path / "checkpoints", settings.keep, tracker.make_durable))
         )
         first_step = progress.step
-        scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker, saver)
+        try:
+            scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker, saver)
+        except (Stopped, RunFailed):
+            if not (run.path / "report.html").exists():  # One with scores and pictures is worth more.
+                tracker.report(progress.step, {}, None)
+            raise
         try:
             # An invocation that has taken no step must get this done, or the run might never end.
             with stopping.interruptible(progress.step > first_step), stepper.average.applied():

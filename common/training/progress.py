@@ -66,6 +66,7 @@ def restore(folder: Path, stepper: Stepper, plan: Plan) -> tuple[Progress, Path]
         position = {"step": start.step, "epoch": start.epoch, "steps_in_epoch": start.steps_in_epoch}
         world.on_main(lambda: write_record(folder / FORK_RECORD, {"parent": str(parent), **position}))
         return start, parent
+    world.on_main(lambda: (folder / FORK_RECORD).unlink(missing_ok=True))
     return Progress().with_length(settings, plan), folder
 
 

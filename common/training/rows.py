@@ -1,12 +1,12 @@
 """`samestep rows`: the rows of one step, worked out from the plan without training."""
 
+import os
 import re
 import sys
-from contextlib import suppress
 
 from common.data import Plan
 from common.errors import InputError
-from common.runs import FORK_RECORD, read_record
+from common.runs import FORK_RECORD, last_state, read_record
 from common.settings import Settings
 from common.training.progress import Progress
 from common.training.run_folder import RunFolder
@@ -17,12 +17,19 @@ def print_rows(step: int, plan: Plan, task: Task, settings: Settings) -> None:
     run, start = RunFolder(task.recipe, settings, task.inputs), Progress()
     if changes := run.changes():
         raise InputError(f"these are not the data and settings of {run.path}:\n  " + "\n  ".join(changes))
+    state = last_state(run.path)
+    if any(plan.identity[name] != value for name, value in state.get("plan", {}).items()):
+        raise InputError(f"the recipe now plans other steps than {run.path} took. Has its code changed?")
     if (run.path / FORK_RECORD).exists():
         fork = read_record(run.path / FORK_RECORD)
         if step <= fork["step"]:
             raise InputError(f"step {step} came before the fork, so ask {fork['parent']}")
         start = Progress(step=fork["step"], epoch=fork["epoch"], steps_in_epoch=fork["steps_in_epoch"])
-    if step > (total := start.with_length(settings, plan).total):
+    # --patience may have ended the run early.
+    is_finished = state and (run.path / "results.json").exists()
+    if step > (
+        total := state["progress"]["step"] if is_finished else start.with_length(settings, plan).total
+    ):
         raise InputError(f"{run.path} has {total} steps, so there is no step {step}")
 
     epoch, before = start.epoch, start.steps_in_epoch + step - start.step - 1
@@ -30,10 +37,12 @@ def print_rows(step: int, plan: Plan, task: Task, settings: Settings) -> None:
         epoch, before = epoch + 1, before - steps
     rows = next(plan.steps(epoch, before)).rows.tolist()
     print(f"step {step}, in epoch {epoch}, has {len(rows)} rows", file=sys.stderr)
-    with suppress(BrokenPipeError):  # As after `| head`.
+    try:
         for row in rows:
             cells = [row, *(task.describe(row) if task.describe else ())]
             print(*map(_on_one_line, cells), sep="\t", flush=True)
+    except BrokenPipeError:  # As after `| head`. Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _on_one_line(cell: object) -> str:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import socket
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
@@ -16,7 +17,7 @@ import msgspec
 from common.config_file import write_config
 from common.errors import InputError
 from common.files.atomic import recover_folder
-from common.files.digest import digest_value
+from common.files.digest import digest_files, digest_value
 from common.runs import RUN_RECORD, read_record, write_record
 from common.settings import Settings, flag
 from common.training import checkpoints
@@ -32,6 +33,9 @@ class RunFolder:
         self._settings = settings
         self._plain_settings = _plain(settings.defining())
         self._record = {"recipe": recipe, "settings": self._plain_settings, "inputs": dict(inputs)}
+        # Whoever edits a recipe of their own wants a new run from the same command.
+        if "." not in recipe and (file := getattr(sys.modules.get(recipe), "__file__", None)):
+            self._record["code"] = digest_files(sorted(Path(file).parent.rglob("*.py")))
         self.path = settings.out or self._default_path()
 
     def _default_path(self) -> Path:
@@ -82,6 +86,10 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds a run with other data or settings:\n  " + "\n  ".join(changes) + "\n"
                 f"To go on from it with these changes, use --fork {self.path} and a new --out."
+            )
+        if holds_work and read_record(self.path / RUN_RECORD).get("code") != self._record.get("code"):
+            log.warning(
+                "the recipe's code has changed since %s was written. --out starts a new run.", self.path
             )
         return finished
 

@@ -19,8 +19,8 @@ from .model import Pretrained, save_model
 
 
 def main(config: Config, world: World) -> None:
-    if config.pack or config.balance_classes:
-        raise InputError("--pack and --balance-classes are for classifiers")
+    if config.varlen or config.balance_classes:
+        raise InputError("--varlen and --balance-classes are for classifiers")
     metric = choose_metric(config.metric, "accuracy", ["accuracy"])
     pretrained = Pretrained(model_folder(config.init_from) if config.init_from else config.model)
     tokenizer = pretrained.tokenizer
@@ -37,7 +37,7 @@ def main(config: Config, world: World) -> None:
         recipe=__package__,
         inputs=corpus.digests | {"the model": pretrained.identity()},
         dataset=dataset,
-        collate=dataset.collate,
+        collate=dataset.collate,  # It pads, since --pack keeps only what a classifier reads.
         lengths=corpus.train.lengths,
         # The mean is now over the step's hidden words, and no longer over its rows.
         objective=Objective(loss_sum, counts={"loss": count_hidden}),

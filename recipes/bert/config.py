@@ -72,13 +72,20 @@ class PredictConfig(TextOptions, PredictSettings):
 
 def base() -> Config:
     """BERT-base with the usual GLUE settings."""
-    return Config(model="google-bert/bert-base-uncased", lr=2e-5, global_batch=32, epochs=3, warmup=0.1)
+    return Config(
+        model="google-bert/bert-base-uncased", lr=2e-5, global_batch=32, epochs=3, warmup=0.1, pack=True
+    )
 
 
 def laptop() -> Config:
     """A 23-million-parameter encoder, for a CPU."""
     return Config(
-        model="sentence-transformers/all-MiniLM-L6-v2", lr=1e-4, global_batch=32, epochs=3, warmup=0.1
+        model="sentence-transformers/all-MiniLM-L6-v2",
+        lr=1e-4,
+        global_batch=32,
+        epochs=3,
+        warmup=0.1,
+        pack=True,
     )
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from common.training.evaluation import evaluating
 from recipes.bert import varlen
@@ -23,9 +24,10 @@ from recipes.bert.tokens import Collator, TextDataset, Tokens
 log = logging.getLogger(__name__)
 
 # Attention costs the square of a lane's length, and narrower lanes fill less evenly.
-_LANE_TOKENS = 64
+_LANE_TOKENS = 32
 _CHECKED_ROWS = 4
-_TAKE_READY_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta")
+_LAID_OUT_AS_BERT = ("bert", "roberta", "xlm-roberta")
+_TAKE_READY_MASKS = (*_LAID_OUT_AS_BERT, "distilbert")
 
 Row = tuple[Tokens, NDArray[Any]]
 
@@ -82,18 +84,31 @@ def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
             inputs["attention_mask"] = inputs["attention_mask"][:, None, None].bool()
         return model(**inputs).logits
 
-    def keep_first_tokens(_: Any, __: Any, output: Any) -> None:
-        # The model's own head then finds each row's first token where it always does.
-        output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[batch["starts"], None]
-
-    layers = getattr(model.base_model, "encoder", None) or model.base_model.transformer
-    with layers.register_forward_hook(keep_first_tokens):
+    with _keeping_first_tokens(model, batch["starts"]):
         if batch["bounds"]:
             return model(**batch["inputs"], bounds=batch["bounds"]).logits
         sees = (batch["owners"][:, :, None] == batch["owners"][:, None])[:, None]
         # Added to the scores, which every kind of attention understands.
         mask = torch.where(sees, 0.0, torch.finfo(torch.float16).min)
         return model(**batch["inputs"], attention_mask=mask).logits
+
+
+def _keeping_first_tokens(model: Any, starts: Tensor) -> RemovableHandle:
+    """Until the hook is removed, the model's own head finds each row's first token where it always does."""
+
+    def firsts(states: Tensor) -> Tensor:
+        return states.flatten(0, 1)[starts, None]
+
+    def at_the_end(_: Any, __: Any, output: Any) -> None:
+        output.last_hidden_state = firsts(output.last_hidden_state)
+
+    layers = getattr(model.base_model, "encoder", None) or model.base_model.transformer
+    if model.config.model_type not in _LAID_OUT_AS_BERT:
+        return layers.register_forward_hook(at_the_end)
+    # After the last attention no token looks at another, which spares three quarters of that layer.
+    return layers.layer[-1].attention.output.register_forward_pre_hook(
+        lambda _, both: tuple(map(firsts, both))
+    )
 
 
 def packing_for(
@@ -122,5 +137,5 @@ def packing_for(
         except Exception as refusal:
             fault = f"it fails with {type(refusal).__name__}"
     if fault:
-        log.warning("--pack does not suit this model (%s), so rows are padded", fault)
+        log.warning("packing does not suit this model (%s), so rows are padded as with --no-pack", fault)
     return padded if fault else packer

@@ -53,6 +53,9 @@ def _plain_jpegs(rows: list[Undecoded], device: torch.device) -> dict[int, Tenso
 
     plain = [place for place, row in enumerate(rows) if plain_jpeg(row.data)]
     encoded = [torch.frombuffer(bytearray(rows[place].data), dtype=torch.uint8) for place in plain]
+    if device.type == "cuda":
+        # nvJPEG writes from a stream of its own, into memory that queued kernels may still be using.
+        torch.cuda.current_stream(device).synchronize()
     try:
         return dict(zip(plain, decode_jpeg(encoded, ImageReadMode.RGB, device), strict=True)) if plain else {}
     except torch.OutOfMemoryError:

@@ -8,6 +8,7 @@ from torchvision import datasets
 from common.data import build_once
 from common.errors import InputError, suggest
 from common.files.cache import cached
+from common.files.digest import digest_file
 from common.files.downloads import downloaded
 from recipes.imagenet.demo import demo_folder
 
@@ -54,4 +55,4 @@ def _cifar10(cache_dir: Path | None) -> Path:
             for row, (image, label) in enumerate(pictures):
                 image.save(folder / split / pictures.classes[label] / f"{row:05d}.png")
 
-    return cached(cache_dir, "cifar10", datasets.CIFAR10.tgz_md5, write_pngs)
+    return cached(cache_dir, "cifar10", [datasets.CIFAR10.tgz_md5, digest_file(Path(__file__))], write_pngs)

@@ -5,6 +5,7 @@ padded to a few sizes, and the backward graph computes its chunk again from the 
 On a CPU, the same chunks run without being captured.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -61,6 +62,7 @@ class GraphedLoop:
         if device != "cuda":
             return forward, backward
         if (key := (precision, *((tensor.shape, tensor.dtype) for tensor in inputs))) not in self._graphs:
+            gc.collect()  # An old graph that is freed during a capture would spoil it.
             # Each replay's results are copied out at once, so all graphs can share their memory.
             self._pool = self._pool or torch.cuda.graph_pool_handle()
             first = _Captured(forward, inputs, self._pool)

@@ -26,7 +26,7 @@ def cached_mels(paths: Sequence[Path], audio: Audio, cache_dir: Path | None) -> 
     """Also returns the digest of each file, by which the cache and a run know it wherever it lies."""
     mel_filters(audio)
     digests = _digests(paths, cache_dir)
-    key = [digest_file(Path(__file__).with_name("audio.py")), audio, digests]
+    key = [digest_file(Path(__file__)), digest_file(Path(__file__).with_name("audio.py")), audio, digests]
     return Ragged(cached(cache_dir, "mels", key, lambda empty: _build(empty, paths, audio)) / "mels"), digests
 
 

@@ -27,7 +27,7 @@ from recipes.translation.config import Config, Direction, Files
 from recipes.translation.demo import demo_folder
 from recipes.translation.pairs import PairSet
 from recipes.translation.splits import find_sets, packed_directions
-from recipes.translation.tokens import Cleaning, TokenPairs, write_tokens
+from recipes.translation.tokens import Cleaning, TokenPairs, mapped_lengths, write_tokens
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def tokenised(
             raise InputError(outcome)
         log.info("%s", outcome)
 
-    lengths = np.concatenate([part.lengths for part in parts.values()])
+    lengths = mapped_lengths(list(parts.values()), config.cache_dir)
     for name, limit in {"--max-tokens": config.max_tokens, "--device-tokens": config.device_tokens}.items():
         if limit and (longest := lengths.max()) > limit:
             raise InputError(

@@ -19,6 +19,9 @@ Pair = tuple[str, str]
 
 _TITLE_ROWS = 10
 _NEUTRAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
+# A row that has two of these is a header and no pair, since neither translates the other.
+_LANGUAGES = {"arabic", "chinese", "czech", "dutch", "english", "french", "german", "hindi", "italian"}
+_LANGUAGES |= {"japanese", "korean", "polish", "portuguese", "russian", "spanish", "swedish", "turkish"}
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,8 @@ def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair
         columns, width, top = [names.index(key) for key in keys], len(names), top[first + 1 :]
     elif {name.strip().casefold() for name in names} & {language.casefold() for language in direction}:
         raise InputError(f"{path}, line {number}: the header {names} lacks {' or '.join(direction)}")
+    elif len(_LANGUAGES & {name.strip().casefold() for name in names}) > 1:
+        raise InputError(f"{path}, line {number}: write the header {names} as {' and '.join(direction)}")
     else:
         columns, width = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1], 2
     for number, cells in chain(top, rows):

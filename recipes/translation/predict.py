@@ -9,6 +9,7 @@ from common.files.atomic import write_text
 from common.files.hub_data import on_disk
 from common.files.lines import read_lines
 from common.files.results import write_rows
+from common.files.tables import table_format
 from common.training import report_scores
 from common.world import World
 from recipes.translation.card import Card
@@ -42,6 +43,10 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     directions = config.directions(card.directions)
     if len({card.prefix(direction) for direction in directions}) > 1:
         raise InputError(f"the model translates {card.described}. Choose one with --tgt and --src.")
+    if table_format(config.input):
+        raise InputError(
+            f"{config.input} is a table, but --input takes a text file with a source on each line"
+        )
     lines = list(read_lines(config.input))
     found = translate(_load(folder, config, world), lines, directions[0], config, world)
     if found and config.output.suffix.lower() in (".jsonl", ".csv", ".tsv"):

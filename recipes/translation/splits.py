@@ -1,14 +1,18 @@
 """Finds the training, validation and test sets of each direction."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.errors import InputError
+from common.files.tables import table_format
 from common.runs import read_typed_record
 from recipes.translation.config import Direction, ScoredFiles
 from recipes.translation.pairs import PairSet, is_table, names_pair
+
+log = logging.getLogger(__name__)
 
 PACK_RECORD = "pairs.json"
 _SPLITS = {
@@ -88,6 +92,9 @@ def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairS
             yield PairSet(packed.name, direction, (folder / Path(packed.folder).name,))
         return
     paths = [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
+    for path in paths:
+        if table_format(path) and not is_table(path):
+            log.warning("%s is not used: parallel text is read from aligned files, .tsv or .jsonl", path)
     paths = [path for path in paths if _may_hold(path, direction)]
     sources, targets = (_by_name([p for p in paths if not is_table(p)], language) for language in direction)
     for name in sources | targets:

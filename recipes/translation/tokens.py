@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.files.cache import cached
 from common.files.ragged import Ragged, write_ragged
 from recipes.translation.config import Config
 from recipes.translation.pairs import PairSet
@@ -81,19 +82,31 @@ def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning
 
 class TokenPairs:
     def __init__(self, folder: Path) -> None:
-        self._ids = Ragged(folder / "ids")
+        self.name, self.ids = folder.name, Ragged(folder / "ids")
         self.counts: dict[str, int] = json.loads((folder / "counts.json").read_text())
         """The pairs that were kept, and those that each rule dropped."""
 
     def __len__(self) -> int:
-        return len(self._ids) // 2
+        return len(self.ids) // 2
 
     def __getitem__(self, row: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        return self._ids[2 * row], self._ids[2 * row + 1]
+        return self.ids[2 * row], self.ids[2 * row + 1]
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return self._ids.lengths.reshape(-1, 2)
+        return self.ids.lengths.reshape(-1, 2)
+
+
+def mapped_lengths(parts: Sequence[TokenPairs], cache_dir: Path | None) -> NDArray[np.int64]:
+    """Each pair's two, from a file that all ranks of a machine share."""
+
+    def build(folder: Path) -> None:
+        with (folder / "lengths").open("wb") as file:
+            for part in parts:
+                file.writelines(piece.tobytes() for piece in part.ids.lengths_in_pieces())
+
+    folder = cached(cache_dir, "lengths", [part.name for part in parts], build)
+    return np.asarray(np.memmap(folder / "lengths", np.int64, "r")).reshape(-1, 2)
 
 
 @dataclass(frozen=True)

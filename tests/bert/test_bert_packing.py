@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from common.data.machine import to_device
+from common.training.hardware import autocast
 from recipes.bert.packing import Packer, logits_of, packing_for
 from recipes.bert.tokens import Collator
-from support import results, train_recipe
+from support import needs_cuda, results, train_recipe
 from toy.encoder import write_colours
 
 SIZES = {
@@ -78,3 +80,16 @@ def test_a_packed_run_learns(encoder, tmp_path, caplog):
     flags = ["--model", encoder, "--data", write_colours(tmp_path), "--out", tmp_path / "run", "--pack"]
     train_recipe("bert", [*flags, "--lr", 0.01, "--global-batch", 16, "--epochs", 10])
     assert results(tmp_path / "run")["eval"]["accuracy"] == 1 and "does not suit" not in caplog.text
+
+
+@needs_cuda
+@pytest.mark.parametrize("varlen", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
+def test_cudas_kernels_keep_packed_rows_apart(varlen, precision, tolerance):
+    (model, padded), rows = model_and_collator("bert"), rows_of([3, 70, 9, 12, 2, 40, 33, 5])
+    expected, device = logits_of(model, padded(rows)), torch.device("cuda")
+    packed = to_device(packing_for(model, rows, padded, varlen)(rows), device)
+    with autocast(device, precision):
+        found = logits_of(model.to(device), packed)
+    assert "owners" in packed
+    torch.testing.assert_close(found.float().cpu(), expected, atol=tolerance, rtol=0)

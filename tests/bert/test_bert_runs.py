@@ -176,7 +176,7 @@ def test_metrics_have_their_textbook_values():
     [
         (["--metric", "acuracy"], "Did you mean 'accuracy'"),
         (["--model", "./nowhere"], "is not a folder"),
-        (["--model", "no/such-model"], "can't load the model no/such-model"),
+        (["--model", "no/such-model"], "can't load no/such-model"),
         (["--max-length", 3], "no room for text"),
         (["--task", "regression"], "train.csv, line 2: regression needs a number"),
     ],

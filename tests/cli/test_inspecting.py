@@ -2,12 +2,14 @@
 
 import csv
 import shutil
+import subprocess
 from contextlib import suppress
 
 import pytest
 
 from common.cli.compare import compare
 from common.errors import InputError, Planned
+from common.settings import EvalSettings, PredictSettings
 from support import lines, samestep, train_recipe
 from toy.encoder import write_csv
 from toy.every_recipe import tiny
@@ -33,7 +35,9 @@ def traced(run, step):
 @pytest.mark.parametrize("recipe", ["imagenet", "tacotron2", "translation"])
 def test_rows_are_those_that_were_trained_on(recipe, tmp_path, rows):
     run = tmp_path / "run"
-    train_recipe(recipe, [*tiny(recipe, tmp_path)[1], "--out", run, "--trace", "--stop-at", 5])
+    phases = ["--max-steps", 8, "--phases", "from=0.25,batch=5"] * (recipe == "imagenet")
+    train_recipe(recipe, [*tiny(recipe, tmp_path)[1], *phases, "--out", run, "--trace", "--stop-at", 5])
+    assert "By step" in (run / "report.html").read_text()
     shown = rows(recipe, run, 5)
     assert [int(cells[0]) for cells in shown] == traced(run, 5)
     for row, first, *others in shown:
@@ -48,8 +52,7 @@ def test_the_command_prints_texts_as_written_also_after_the_data_has_moved(encod
     data, run = write_csv(tmp_path / "texts.csv", written), tmp_path / "run"
     train_recipe("bert", ["--model", encoder, "--data", data, "--out", run, "--global-batch", 4, "--trace"])
     moved = shutil.move(data, tmp_path / "moved.csv")
-    heading, *shown = samestep("rows", run, "--step", 7, "--data", moved).splitlines()
-    assert heading == "step 7, in epoch 1, has 4 rows"
+    shown = samestep("rows", run, "--step", 7, "--data", moved, stderr=subprocess.DEVNULL).splitlines()
     for (row, line, label, text), wanted in zip(
         csv.reader(shown, delimiter="\t"), traced(run, 7), strict=True
     ):
@@ -99,3 +102,14 @@ def test_compare_names_the_setting_and_the_first_step(run, tmp_path):
     assert "rows first differ at step 1" in output and "part at step 1: loss" in output
     with pytest.raises(InputError, match="not written by samestep"):
         list(compare(run, tmp_path))
+
+
+def test_eval_and_predict_replace_nothing_but_their_own_output(run, tmp_path):
+    (tmp_path / "results.json").write_text("{}")
+    for out in (run, run / "final", tmp_path, tmp_path / "results.json"):
+        with pytest.raises(InputError, match="Choose another --out"):
+            EvalSettings(data=tmp_path, out=out).check()
+    for output in (run / "predictions.jsonl", run / "final/new.jsonl"):
+        with pytest.raises(InputError, match="Choose another --output"):
+            PredictSettings(input=tmp_path, output=output).check()
+    PredictSettings(input=tmp_path, output=run / "mine.jsonl").check()

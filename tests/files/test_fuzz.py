@@ -4,8 +4,11 @@ import gzip
 import os
 import struct
 from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,6 +20,7 @@ from recipes.bert.examples import read_examples
 from recipes.bert.labels import learn_labels
 from recipes.imagenet.config import v1
 from recipes.mnist.idx import read_idx
+from recipes.tacotron2.audio import read_sound
 from recipes.tacotron2.lists import read_list
 from recipes.translation.pairs import PairSet
 
@@ -98,3 +102,31 @@ def test_a_text_beyond_the_limit_is_named(tmp_path):
     (tmp_path / "long.csv").write_text(f"text,label\na b,x\n{'c ' * 600_000},y\n")
     with pytest.raises(InputError, match="line 3: the text has over 1,000,000 characters"):
         labelled(tmp_path / "long.csv")
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 2000, '"a\\u0000"'], ids=["digits", "nesting", "NUL"])
+def test_a_config_that_python_itself_refuses(tmp_path, value):
+    (tmp_path / "config.toml").write_text(f"data = {value}")
+    with pytest.raises(InputError, match=r"config\.toml"):
+        config(tmp_path / "config.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("packed", [bytes, gzip.compress])
+def test_a_config_as_an_editor_on_windows_saves_it(tmp_path, encoding, packed):
+    (path := tmp_path / "config.toml").write_bytes(
+        packed('lr = 0.5\r\n\r\ndata = "~nö"\r\n'.encode(encoding))
+    )
+    assert read_config(path, type(v1())) == {"lr": 0.5, "data": Path("~nö")}
+
+
+def test_a_header_of_language_names_is_not_taken_for_a_pair(tmp_path):
+    (tmp_path / "train.tsv").write_text("German\tEnglish\nHund\tdog\n")
+    with pytest.raises(InputError, match=r"line 1: write the header .* as en and de"):
+        pairs(tmp_path / "train.tsv")
+
+
+def test_a_clip_beyond_the_limit_is_refused(tmp_path):
+    soundfile.write(tmp_path / "long.wav", np.full(601_000, 0.1), 1000)
+    with pytest.raises(InputError, match=r"long\.wav.*600"):
+        read_sound(tmp_path / "long.wav", 8000)

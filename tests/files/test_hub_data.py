@@ -16,7 +16,10 @@ from toy.sentences import sentences
 
 def write_repository(folder, **splits):
     for name, columns in splits.items():
-        datasets.Dataset.from_dict(columns).to_parquet(folder / f"data/{name}-00000-of-00001.parquet")
+        rows = datasets.Dataset.from_dict(columns)
+        if "label" in columns:
+            rows = rows.cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
+        rows.to_parquet(folder / f"data/{name}-00000-of-00001.parquet")
     return f"hf:{folder}"
 
 
@@ -29,12 +32,13 @@ def test_a_set_like_glues_is_fetched_once_and_its_unlabelled_test_is_not_scored(
         }
 
     name = write_repository(
-        tmp_path / "hub", train=split([0, 1] * 9), validation=split([1, 0, 1]), test=split([-1])
+        tmp_path / "hub", train=split([0, 1] * 9 + [-1]), validation=split([1, 0, 1]), test=split([-1])
     )
     flags = ["--model", encoder, "--data", name, "--cache-dir", tmp_path / "cache", "--out", tmp_path / "run"]
-    train_recipe("bert", [*flags, "--stop-at", 1])
+    with pytest.raises(InputError, match="line 19: the label is missing"):
+        train_recipe("bert", flags)
     shutil.rmtree(tmp_path / "hub")
-    train_recipe("bert", flags)
+    train_recipe("bert", [*flags, "--skip-bad-rows"])
     assert results(tmp_path / "run")["eval"]["count"] == 3 and "test" not in results(tmp_path / "run")
     assert lines(on_disk(Path(name), tmp_path / "cache") / "test.jsonl")[0]["sentence"] == "réd/cat\u20280"
 

@@ -7,7 +7,7 @@ from toy.sentences import write_parallel
 
 CASES = [
     "bert",
-    "bert --pack",
+    "bert --no-pack",
     "imagenet",
     "mnist",
     "tacotron2",
@@ -18,7 +18,7 @@ CASES = [
 
 
 def tiny(case, folder):
-    """The recipe of a case such as `bert --pack`, and its flags."""
+    """The recipe of a case such as `bert --no-pack`, and its flags."""
     recipe, *flags = case.split()
     data = folder / "data"
     if recipe == "bert":

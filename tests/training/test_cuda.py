@@ -49,7 +49,7 @@ def train_on_one_card(recipe, runs, world):
     return [train_recipe(recipe, flags, world) for flags in runs]
 
 
-@pytest.mark.parametrize("case", [*CASES, "bert --pack --varlen", "imagenet --gpu-decode"])
+@pytest.mark.parametrize("case", [*CASES, "bert --varlen", "imagenet --gpu-decode"])
 def test_a_recipe_trains_and_resumes_in_half_precision(case, tmp_path):
     recipe, flags = tiny(case, tmp_path)
     runs = [

@@ -101,7 +101,7 @@ def test_flags_name_other_files(tmp_path):
         ({"train.en": "abc", "train.de": "ab"}, r"train.en has 3 lines, but .*train.de has 2"),
         ({"train.en": "a", "train.de": "a", "val.en": "a"}, "val.en has no file of the other language"),
         ({"train.en": "a", "train.fr": "a"}, "has no train.en and train.de"),
-        ({"train.tsv": ["a\tb", "a\tb\tc"]}, "line 2: 3 cells, not 2"),
+        ({"train.tsv": ["a\tb", "a\tb\tc"]}, "line 2: 3 cells between tabs, not 2"),
         ({"train.tsv": ["en\tfr", "a\tb"]}, "line 1: the header"),
         ({"train.jsonl": ['{"en": "a", "de": null}']}, "line 1: expected texts under 'en' and 'de'"),
         ({"train.jsonl": ["", '{"en": ']}, "line 2: not a JSON object"),
