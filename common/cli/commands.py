@@ -147,8 +147,10 @@ def _rows(flags: list[str]) -> int:
 
 
 def _compare(flags: list[str]) -> int:
+    from common import logs
     from common.cli.compare import compare
 
+    logs.start("common", is_main=True)
     parser = argparse.ArgumentParser("samestep compare", description="Says how two runs differ.")
     parser.add_argument("runs", type=Path, nargs=2, metavar="RUN")
     print(*compare(*parser.parse_args(flags).runs), sep="\n")

@@ -88,7 +88,9 @@ def _curves(records: Iterable[Mapping[str, Any]]) -> bytes:
     figure.subplots_adjust(0.06, 0.12 / rows, 0.99, 1 - 0.12 / rows, 0.28, 0.4)
     for place, (title, points) in enumerate(curves.items(), 1):
         axes = figure.add_subplot(rows, 3, place)
-        shown = points[:: -(len(points) // _MOST_POINTS + 1)]
+        # The highest of each few, so that thinning hides no spike.
+        few = len(points) // _MOST_POINTS + 1
+        shown = [max(points[at : at + few], key=lambda point: point[1]) for at in range(0, len(points), few)]
         axes.plot(*zip(*shown, strict=True), marker="." if len(shown) < 30 else "")
         axes.set_title(title, y=1, parse_math=False)
         axes.locator_params(nbins=4)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from common.settings import Machine
-from common.training import Scores, predict_rows
+from common.training import Listing, Scores, predict_rows
 from common.world import World
 from recipes.bert.config import Kind
 from recipes.bert.labels import Labels
 from recipes.bert.tokens import Collator, TextDataset
 
+_SHOWN = 10
 METRICS: dict[Kind, tuple[str, ...]] = {
     "classification": ("loss", "accuracy", "f1", "matthews"),
     "multi-label": ("loss", "accuracy", "f1", "f1_macro"),
@@ -95,3 +97,17 @@ def compute_metrics(predicted: NDArray[Any], targets: NDArray[Any], labels: Labe
             )
             metrics["matthews"] = matthews_corrcoef(targets, predicted)
     return {name: float(value) for name, value in metrics.items()}
+
+
+def show_mistakes(
+    sets: Mapping[str, TextDataset], tokenizer: Any, scores: Scores | None
+) -> Iterator[Listing]:
+    """For the report. Where a model is sure and wrong, the label is often at fault."""
+    rows = scores.predictions if scores else []
+    wrong = [
+        place for place, row in enumerate(rows) if "confidence" in row and row["prediction"] != row["label"]
+    ]
+    if surest := sorted(wrong, key=lambda place: -rows[place]["confidence"])[:_SHOWN]:
+        columns, tokens = ["line", "label", "prediction", "confidence"], next(iter(sets.values())).tokens
+        cells = [[*(rows[i][name] for name in columns), tokenizer.decode(tokens[i][:, 0])] for i in surest]
+        yield Listing("The surest mistakes", [*columns, "text as the model sees it"], cells)

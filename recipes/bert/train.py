@@ -15,7 +15,7 @@ from recipes.bert.config import Config
 from recipes.bert.data import load_corpus
 from recipes.bert.model import Pretrained, save_model
 from recipes.bert.packing import logits_of, packing_for
-from recipes.bert.scoring import METRICS, loss_sum, score
+from recipes.bert.scoring import METRICS, loss_sum, score, show_mistakes
 from recipes.bert.tokens import Collator
 
 
@@ -49,6 +49,7 @@ def main(config: Config, world: World) -> None:
             for name, dataset in corpus.scored.items()
         },
         validation=Validation(corpus.validation, metric, metric == "loss") if corpus.validation else None,
+        show=partial(show_mistakes, corpus.scored, pretrained.tokenizer),
         describe=corpus.describe,
         export=lambda folder: save_model(folder, model, pretrained.tokenizer, corpus.schema),
     )

@@ -22,7 +22,7 @@ from recipes.bert.predict import evaluate, predict
 from recipes.bert.scoring import compute_metrics, loss_sum
 from recipes.bert.tokens import Collator, tokenise
 from recipes.bert.train import main
-from support import lines, results, weights_hash
+from support import lines, results, train_recipe, weights_hash
 from toy.encoder import COLOURS, colour_rows, sentence, write_colours, write_csv
 
 CPU = World(torch.device("cpu"))
@@ -185,3 +185,13 @@ def test_a_bad_flag_is_named_before_anything_is_written(train, colours, tmp_path
     with pytest.raises(InputError, match=message):
         train(colours, tmp_path / "run", *flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_report_shows_the_surest_mistakes_with_users_text_escaped(encoder, tmp_path):
+    write_csv(tmp_path / "train.csv", [("red", "<b>"), ("blue", "<i>")] * 16)
+    write_csv(tmp_path / "dev.csv", [("red", "<b>"), ("blue <", "<b>")])
+    flags = ["--model", encoder, "--data", tmp_path, "--out", tmp_path / "run", "--lr", 0.01, "--epochs", 15]
+    train_recipe("bert", flags)
+    report = (tmp_path / "run/report.html").read_text()
+    assert "<td>3</td><td>&lt;b&gt;</td><td>&lt;i&gt;</td>" in report and "blue &lt;" in report
+    assert "<td>2</td><td>&lt;" not in report and "<b>" not in report
