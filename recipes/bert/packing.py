@@ -6,8 +6,9 @@ without a word, so `packing_for` first compares the logits with those of padded 
 
 import heapq
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # Attention costs the square of a lane's length, and narrower lanes fill less evenly.
 _LANE_TOKENS = 32
+_DOUBLING_LENGTH = 600
+"""In a lane of about this length, attention costs as much as all the rest."""
 _CHECKED_ROWS = 4
 _LAID_OUT_AS_BERT = ("bert", "roberta", "xlm-roberta")
 _TAKE_READY_MASKS = (*_LAID_OUT_AS_BERT, "distilbert")
@@ -38,12 +41,14 @@ class Packer:
     has_segments: bool
     first_position: int
     in_one_lane: bool = False
+    lanes: int | None = None
+    """Default: as many as cost least."""
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         lengths = [len(tokens) for tokens, _ in rows]
         offsets = [0, *accumulate(lengths)]
         in_order = [(0, start) for start in offsets[:-1]], (1, offsets[-1])
-        places, shape = in_order if self.in_one_lane else _laid_out(lengths)
+        places, shape = in_order if self.in_one_lane else _laid_out(lengths, self.lanes)
         ids, owners = np.full(shape, self.pad), np.full(shape, -1)
         segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         for owner, ((tokens, _), (lane, start)) in enumerate(zip(rows, places, strict=True)):
@@ -64,9 +69,18 @@ class Packer:
         }
 
 
-def _laid_out(lengths: list[int]) -> tuple[list[tuple[int, int]], tuple[int, int]]:
-    """Each row's lane and start, and the lanes' number and length. The longest goes into the emptiest."""
-    lanes = [(0, lane) for lane in range(max(1, sum(lengths) // max(_LANE_TOKENS, *lengths)))]
+def _laid_out(lengths: list[int], lanes: int | None) -> tuple[list[tuple[int, int]], tuple[int, int]]:
+    """Each row's lane and start, and the lanes' number and length."""
+    rows, narrow = len(lengths), max(1, sum(lengths) // max(_LANE_TOKENS, *lengths))
+    # Rows of like length fill only those lanes evenly among which they divide.
+    counts = {narrow, -(-narrow // 2), *(-(-rows // 2**power) for power in range(5))}
+    layouts = (_in_lanes(lengths, count) for count in ([lanes] if lanes else sorted(counts)))
+    return min(layouts, key=lambda layout: math.prod(layout[1]) * (1 + layout[1][1] / _DOUBLING_LENGTH))
+
+
+def _in_lanes(lengths: list[int], count: int) -> tuple[list[tuple[int, int]], tuple[int, int]]:
+    """The longest row goes into the emptiest lane."""
+    lanes = [(0, lane) for lane in range(count)]
     places = {}
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         filled, lane = lanes[0]
@@ -120,7 +134,7 @@ def packing_for(
     packer = Packer(
         padded.padding[0], padded.has_segments, getattr(embeddings, "padding_idx", -1) + 1, use_varlen
     )
-    # Short enough to share a lane, and of unlike lengths.
+    # Short, of unlike lengths, and two in a lane.
     some = (dataset[place % len(dataset)] for place in range(_CHECKED_ROWS))
     rows = [
         (tokens[: _LANE_TOKENS // _CHECKED_ROWS - place], target)
@@ -131,7 +145,7 @@ def packing_for(
         try:
             if use_varlen:
                 model.set_attn_implementation(varlen.NAME)
-            found = logits_of(model, packer(rows))
+            found = logits_of(model, replace(packer, lanes=_CHECKED_ROWS // 2)(rows))
             error = (found - expected).abs().max() / expected.abs().max()
             fault = None if found.shape == expected.shape and error < 1e-4 else "its logits would change"
         except Exception as refusal:

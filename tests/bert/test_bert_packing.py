@@ -93,3 +93,10 @@ def test_cudas_kernels_keep_packed_rows_apart(varlen, precision, tolerance):
         found = logits_of(model.to(device), packed)
     assert "owners" in packed
     torch.testing.assert_close(found.float().cpu(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[n] * 32 for n in (3, 7, 20, 30, 50)] + [[*range(3, 35)], [*range(3, 99, 3)]]
+)
+def test_lanes_hold_little_padding(lengths):
+    assert (Packer(0, True, 0)(rows_of(lengths))["owners"] >= 0).float().mean() > 0.93
