@@ -62,8 +62,7 @@ def test_no_digit_is_left_unspoken(text):
     assert not any(map(str.isdigit, english.spoken(text)))
 
 
-def test_the_mels_are_librosas(monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling takes far longer than the test.
+def test_the_mels_are_librosas():
     import librosa.filters
 
     filters = librosa.filters.mel(sr=22_050, n_fft=1024, n_mels=80, fmin=0, fmax=8000)
