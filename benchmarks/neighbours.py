@@ -7,9 +7,9 @@ that is nearest by dynamic time warping of librosa's MFCCs. Whisper is no judge 
 import sys
 from pathlib import Path
 
-import librosa.feature
-import librosa.sequence
 import numpy as np
+from librosa.feature import mfcc
+from librosa.sequence import dtw
 
 from benchmarks.intelligibility import voices_of
 from recipes.tacotron2.audio import Floats, read_sound
@@ -18,11 +18,11 @@ from recipes.tacotron2.lists import read_list
 
 def features(sound: Floats, rate: int) -> Floats:
     """Without the first coefficient, which is only the loudness."""
-    return librosa.feature.mfcc(y=sound, sr=rate, n_mfcc=13, n_fft=256, hop_length=80, n_mels=26)[1:]
+    return mfcc(y=sound, sr=rate, n_mfcc=13, n_fft=256, hop_length=80, n_mels=26)[1:]
 
 
 def distance(first: Floats, second: Floats) -> float:
-    costs, path = librosa.sequence.dtw(first, second)
+    costs, path = dtw(first, second)
     return float(costs[-1, -1] / len(path))
 
 

@@ -9,7 +9,6 @@ from hypothesis import settings
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["NUMBA_DISABLE_JIT"] = "1"  # Compiling librosa takes far longer than its test.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
 # The tests may run inside a Slurm job, or with a wandb account at hand.
