@@ -18,15 +18,16 @@ from common.files.lines import read_lines
 
 
 def measured(*arguments: str | Path) -> str:
-    began, peak = time.perf_counter(), 0
+    seconds, peak = 0.0, 0
     process = psutil.Popen([sys.executable, "-m", "common.cli", *arguments], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, (memory := process.memory_info()).rss - memory.shared)
+            seconds = sum(process.cpu_times()[:2])
         time.sleep(0.02)
     if process.returncode not in (0, 75):
         sys.exit(process.returncode)
-    return f"{time.perf_counter() - began:.0f} s and {peak / 1e6:.0f} MB"
+    return f"{seconds:.0f} core-seconds and {peak / 1e6:.0f} MB"
 
 
 def main(data: Path) -> None:
