@@ -140,6 +140,9 @@ def packing_for(
         (tokens[: _LANE_TOKENS // _CHECKED_ROWS - place], target)
         for place, (tokens, target) in enumerate(some)
     ]
+    if model.config.model_type not in _TAKE_READY_MASKS:
+        # It may treat long rows in a way of its own, such as by a window.
+        rows[0] = dataset[int(dataset.lengths.argmax())]
     with torch.no_grad(), evaluating(model):
         expected = logits_of(model, padded(rows))
         try:

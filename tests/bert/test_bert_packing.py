@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from common.data.machine import to_device
 from common.training.hardware import autocast
 from recipes.bert.packing import Packer, logits_of, packing_for
-from recipes.bert.tokens import Collator
+from recipes.bert.tokens import Collator, TextDataset
 from support import needs_cuda, results, train_recipe
 from toy.encoder import write_colours
 
@@ -62,6 +62,18 @@ def test_a_model_that_packing_would_change_falls_back(caplog):
     )
     assert packing_for(model, rows_of([9, 30]), padded) is padded
     assert "its logits would change" in caplog.text
+
+
+def test_mpnet_with_its_relative_positions_packs_rightly():
+    (model, padded), tokens = model_and_collator("mpnet"), [row for row, _ in rows_of([9, 70, 30, 12])]
+    packer, rows = (
+        packing_for(model, TextDataset(tokens, np.zeros(4), np.arange(4)), padded),
+        rows_of([40, 3, 9, 25]),
+    )
+    assert len(packer(rows)["owners"]) < 4
+    torch.testing.assert_close(
+        logits_of(model, packer(rows)), logits_of(model, padded(rows)), atol=1e-4, rtol=0
+    )
 
 
 @given(st.lists(st.integers(1, 130), min_size=1, max_size=40))
