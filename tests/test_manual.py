@@ -41,6 +41,8 @@ def test_the_commands_have_flags_that_exist_and_fit_together():
             name = next((name for name in (target, page.parent.name) if name in recipes.names()), "bert")
             package = recipes.package_of(name)
             if command in ("train", "prepare"):
+                # --fork reads the run that it names, which --init-from does only later.
+                flags = [flag.replace("--fork", "--init-from") for flag in flags]
                 parsed += bool(training_settings(package, flags))
             elif command in ("eval", "predict", "pack"):
                 parsed += bool(
