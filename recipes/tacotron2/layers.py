@@ -44,6 +44,8 @@ class Convolutions(nn.Module):
         self.activation = nn.Sequential(activation, nn.Dropout(dropout))
         self._activated = len(self.norms) - ends_linear
 
+    # The compiler would build a convolution's backward pass anew for each length.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, values: Tensor, is_real: Tensor) -> Tensor:
         """Of rows by positions by channels."""
         values, real = values.transpose(1, 2), is_real[:, None].float()
