@@ -13,7 +13,7 @@ from common.files.atomic import new_folder
 
 
 def names() -> list[str]:
-    return [*_built_in(), *(name for name in _own() if name not in _built_in())]
+    return list(dict.fromkeys([*_built_in(), *_own()]))
 
 
 def package_of(name: str) -> str:

@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from common.errors import InputError, RunFailed, suggest
+from common.errors import InputError, RunFailed
 from common.files.atomic import new_folder
 from common.runs import MODEL_RECORD, read_record, write_record
 from common.training.checkpoints import copy_to_cpu
-from common.training.task import Task, Validation
+from common.training.task import Task, Validation, choose_metric
 
 
 def require_finite(weights: Mapping[str, Tensor], step: int) -> None:
@@ -46,9 +46,7 @@ def export(
 
 def merit(scores: Mapping[str, float | None], validation: Validation) -> float:
     """Higher is better. An undefined metric, such as the correlation of a constant, is the worst."""
-    if validation.metric not in scores:
-        raise InputError(f"--metric: there is no {validation.metric!r}. {suggest(validation.metric, scores)}")
-    value = scores[validation.metric]
+    value = scores[choose_metric(validation.metric, validation.metric, scores)]
     if value is None or math.isnan(value):
         return -math.inf
     return -value if validation.lower_is_better else value

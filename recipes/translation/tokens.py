@@ -92,10 +92,6 @@ class TokenPairs:
     def __getitem__(self, row: int) -> tuple[NDArray[Any], NDArray[Any]]:
         return self.ids[2 * row], self.ids[2 * row + 1]
 
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return self.ids.lengths.reshape(-1, 2)
-
 
 def mapped_lengths(parts: Sequence[TokenPairs], cache_dir: Path | None) -> NDArray[np.int64]:
     """Each pair's two, from a file that all ranks of a machine share."""
