@@ -24,7 +24,7 @@ class Machine(Launch):
     tf32: bool = False
     """On CUDA, round the factors of fp32 matrix products to 10 bits, as torch does for convolutions."""
     threads: Free[Count | None] = None
-    """CPU threads of each process. Default: its share of the cores, or 1 with --exact."""
+    """For each process. Default: its share of the cores or of a container's quota, or 1 with --exact."""
     workers: Free[Whole] = 0
     """Loader processes for each rank."""
     device_batch: Free[Count | None] = None

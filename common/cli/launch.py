@@ -19,6 +19,8 @@ from common.settings import Machine
 __all__ = ["Job", "start"]
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_RANK", "HOROVOD_SIZE")
+# Else each rank warns that DDP looked for unused parameters and found none.
+_QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 def start(job: Job) -> int:
@@ -42,7 +44,8 @@ def start(job: Job) -> int:
             print(shlex.join([sys.executable, "-m", *_without_dry_run(job)]))
             return 0
         if starter == "srun":
-            _set_defaults(network.interface_variables(machine.interface, launched.slurm_master()[0]))
+            interfaces = network.interface_variables(machine.interface, launched.slurm_master()[0])
+            os.environ.update(_unless_set(interfaces | _QUIET, machine))
         return run_rank(job)
 
     with tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as scratch:
@@ -124,28 +127,25 @@ def _resolved(machine: Machine, in_slurm_step: bool) -> Machine:
 
 
 def _tuning(machine: Machine) -> dict[str, str]:
-    """Variables for the ranks, less those that the user has set."""
+    """Variables for the ranks. They look for a container's quota themselves."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // max(machine.host_slots.values(), default=machine.nproc or 1))),
-        # Else each rank warns that DDP looked for unused parameters and found none.
-        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        **_QUIET,
     }
     if machine.launcher != "horovod":
         master = machine.master_addr if machine.nodes[1] > 1 else None
         defaults |= network.interface_variables(machine.interface, master)
+    return _unless_set(defaults, machine)
+
+
+def _unless_set(variables: dict[str, str], machine: Machine) -> dict[str, str]:
+    """What the user has exported stands, unless --interface overrides it."""
     return {
-        name: value for name, value in defaults.items() if name not in os.environ or _is_chosen(name, machine)
+        name: value
+        for name, value in variables.items()
+        if name not in os.environ or (machine.interface and name.endswith("_IFNAME"))
     }
-
-
-def _is_chosen(variable: str, machine: Machine) -> bool:
-    return bool(machine.interface) and variable.endswith("_IFNAME")
-
-
-def _set_defaults(variables: dict[str, str]) -> None:
-    for name, value in (variables | {"TORCH_CPP_LOG_LEVEL": "ERROR"}).items():
-        os.environ.setdefault(name, value)
 
 
 def _count_gpus(machine: Machine) -> int:

@@ -17,9 +17,14 @@ _MOST_WORKERS = 16
 _RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "PADDLE_LOCAL_SIZE")
 
 
+def visible_cores() -> int:
+    """Those in the affinity mask, for each of which torch starts a thread."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def allowed_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """What the affinity mask and a container's quota leave. os.cpu_count() gives the whole host's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = visible_cores()
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # No such file, or the quota is "max".
             quota, period = map(int, " ".join((cgroups / name).read_text() for name in names).split())

@@ -19,6 +19,12 @@ def one_at_a_time(path: StrPath) -> Iterator[None]:
     import fcntl  # Not on Windows, where the rest of this package works.
 
     path = Path(path).resolve()
+    if path.exists() and not any(
+        os.access(each, os.W_OK, effective_ids=True) for each in (path, path.parent)
+    ):
+        # Read-only, as data often is on compute nodes: there is no place for a lock, and no work to guard.
+        yield
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name(f".{path.name}.lock").open("a") as lock:
         # Unlike flock, this dies with the process even if a worker that it forked lives on.

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from common.data import build_once
 from common.errors import InputError
-from common.files.cache import cache_folder
 from common.files.digest import digest_value
 from common.files.downloads import downloaded
 
@@ -21,8 +20,6 @@ def on_disk(data: Path, cache_dir: Path | None) -> Path:
     label = "-".join(re.findall(r"\w+", str(data))[-4:]) + "-" + digest_value(str(data))[:8]
     by_hand = "it with `samestep prepare` and the same --data, and copy the folder `splits` that this makes"
     write = partial(_write_splits, named[1], named[2])
-    if (at_hand := cache_folder(cache_dir) / "downloads" / label / "splits").exists():  # It may be read-only.
-        return at_hand
     return downloaded(cache_dir, label, lambda root: build_once(root / "splits", write), by_hand)
 
 

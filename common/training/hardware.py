@@ -6,6 +6,7 @@ import torch
 
 from common import stopping
 from common.data import ShareLoader
+from common.data.machine import allowed_cores, cores_per_rank, visible_cores
 from common.data.shares import Collate, Indexable
 from common.settings import Machine
 
@@ -16,6 +17,9 @@ def configure(threads: int | None, exact: bool, tf32: bool = False) -> None:
     """Call this before any work on a device."""
     if threads or exact:
         torch.set_num_threads(threads or 1)
+    elif allowed_cores() < visible_cores():
+        # Threads beyond a container's quota spend it on waiting for each other.
+        torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank(1)))
     # cuDNN's attention takes up to a second to plan for each new shape, and lengths vary at every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if tf32:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
@@ -59,9 +60,13 @@ def _aligned(first: Path, second: Path) -> Iterator[Pair]:
     pairs = zip_longest(read_lines(first), read_lines(second))
     for both, (source, target) in enumerate(pairs):
         if source is None or target is None:
-            longer = both + 1 + sum(1 for _ in pairs)
+            has_text = Counter(
+                bool((one or other or "").strip()) for one, other in chain([(source, target)], pairs)
+            )
+            longer = both + has_text.total()
             counts = (both, longer) if source is None else (longer, both)
-            raise InputError(f"{first} has {counts[0]} lines, but {second} has {counts[1]}")
+            cause = "" if has_text[True] else ". The extra lines at the end are blank."
+            raise InputError(f"{first} has {counts[0]} lines, but {second} has {counts[1]}{cause}")
         yield source, target
 
 

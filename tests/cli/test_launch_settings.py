@@ -11,7 +11,7 @@ from kubernetes_validate import validate_file
 from packaging.requirements import Requirement
 
 from common import launched
-from common.cli import main
+from common.cli import launch, main
 from common.cli.options import training_settings
 from common.launch_settings import read_hosts
 from support import ROOT
@@ -131,6 +131,16 @@ def test_one_slurm_task_a_node_starts_that_nodes_ranks(dry_run):
     assert "--nnodes=2 --node-rank=1 --master-addr=127.0.0.3 --master-port=12112" in dry_run(
         "--nproc 8", **SRUN
     )
+
+
+@pytest.mark.parametrize(("flags", "interface"), [([], "exported"), (["--interface", "ib0"], "ib0")])
+def test_the_interface_flag_overrides_the_environment_under_srun_too(monkeypatch, flags, interface):
+    variables = SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2", "GLOO_SOCKET_IFNAME": "exported"}
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    # The rank itself would wait for a second task.
+    monkeypatch.setattr(launch, "run_rank", lambda _: os.environ["GLOO_SOCKET_IFNAME"])
+    settings = training_settings("recipes.mnist", flags)
+    assert launch.start(launch.Job("recipes.mnist", "train", "main", (), settings, [])) == interface
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import os
+import tempfile
 import time
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -9,6 +11,7 @@ import torch
 
 from common.data import SyntheticDataset, build_once, make_loader, one_at_a_time
 from common.data.machine import allowed_cores, auto_workers
+from common.training.hardware import configure
 from support import needs_cuda, on_ranks
 
 
@@ -31,6 +34,23 @@ def prepare(root, world):
 def test_one_rank_builds_and_the_others_wait(tmp_path):
     assert on_ranks(3, prepare, tmp_path) == [["whole", "whole"]] * 3
     assert (tmp_path / "builders").read_text() == "xx"
+
+
+def test_what_is_there_already_may_be_read_only():
+    user = os.geteuid()
+    with tempfile.TemporaryDirectory() as name:  # Unlike tmp_path, other users can reach it.
+        with one_at_a_time(download := Path(name, "download")):
+            build_once(download / "built", lambda folder: (folder / "data").write_text("whole"))
+        for entry in (Path(name), *Path(name).rglob("*")):
+            entry.chmod(0o555)
+        os.seteuid(user or 65534)  # Root may write anywhere.
+        try:
+            with one_at_a_time(download):
+                assert (build_once(download / "built", lambda _: 1 / 0) / "data").read_text() == "whole"
+            with pytest.raises(PermissionError), one_at_a_time(Path(name, "missing")):
+                pass
+        finally:
+            os.seteuid(user)
 
 
 def test_an_empty_folder_is_not_taken_for_a_built_one(tmp_path):
@@ -62,6 +82,23 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert allowed_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("quota", "flag", "threads"), [("max", None, 8), ("6", None, 3), ("6", 5, 5)])
+def test_a_ranks_threads_fit_the_quota_unless_a_flag_says_otherwise(
+    tmp_path, monkeypatch, quota, flag, threads
+):
+    (tmp_path / "cpu.max").write_text(f"{quota} 1")
+    monkeypatch.setattr(allowed_cores, "__defaults__", (tmp_path,))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(8)
+        configure(flag, exact=False)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,11 @@ def test_flags_name_other_files(tmp_path):
     ("files", "message"),
     [
         ({"train.en": "abc", "train.de": "abcde"}, r"train.en has 3 lines, but .*train.de has 5"),
-        ({"train.en": "abc", "train.de": "ab"}, r"train.en has 3 lines, but .*train.de has 2"),
+        ({"train.en": "abc", "train.de": "ab"}, r"train.en has 3 lines, but .*train.de has 2$"),
+        (
+            {"train.en": ["a", "", " "], "train.de": "a"},
+            "has 3 lines, .* has 1. The extra lines .* are blank",
+        ),
         ({"train.en": "a", "train.de": "a", "val.en": "a"}, "val.en has no file of the other language"),
         ({"train.en": "a", "train.fr": "a"}, "has no train.en and train.de"),
         ({"train.tsv": ["a\tb", "a\tb\tc"]}, "line 2: 3 cells between tabs, not 2"),
