@@ -55,21 +55,23 @@ def locate(data: Path | None, cache_dir: Path | None, files: Files) -> Sets:
     is_demo = not (data or files.train_files)
     folder = demo_folder(cache_dir) if is_demo else on_disk(data or Path(), cache_dir)
     directions = files.directions([("en", "de")] if is_demo else packed_directions(folder))
-    splits = ("train", "val", "test")
-    # The working folder is only where named files are, and no place to search.
-    train, val, test = (
-        find_sets(folder, split, directions, files)
-        if data or is_demo or getattr(files, f"{split}_files")
-        else []
-        for split in splits
-    )
-    for source, target in directions:
-        if not any(found.direction == (source, target) for found in train):
+
+    def find(split: str, wanted: list[Direction]) -> list[PairSet]:
+        # The working folder is only where named files are, and no place to search.
+        is_there = data or is_demo or getattr(files, f"{split}_files")
+        return find_sets(folder, split, wanted, files) if is_there else []
+
+    train = sorted(find("train", directions), key=lambda found: directions.index(found.direction))
+    trained = list(dict.fromkeys(found.direction for found in train))
+    for source, target in (direction for direction in directions if direction not in trained):
+        # Many corpora pair each language with English alone.
+        if source not in (s for s, _ in trained) or target not in (t for _, t in trained):
             raise InputError(
                 f"{folder} has no train.{source} and train.{target}, train.tsv or train.jsonl."
                 " Name other files with --train-files SOURCE TARGET."
             )
-    return Sets(directions, sorted(train, key=lambda found: directions.index(found.direction)), val, test)
+        log.warning("%s to %s has no training pairs, and is left out", source, target)
+    return Sets(trained, train, find("val", trained), find("test", trained))
 
 
 def summarise(pairs: PairSet, cache_dir: Path | None) -> Summary:
@@ -138,5 +140,8 @@ def tokenised(
 
 def _code() -> list[str]:
     """A cache holds only for the code that built it."""
-    ours = (Path(__file__).with_name(f"{name}.py") for name in ("data", "pairs", "tokens", "vocabulary"))
+    ours = (
+        Path(__file__).with_name(f"{name}.py")
+        for name in ("data", "languages", "pairs", "tokens", "vocabulary")
+    )
     return [digest_files(ours), tokenizers.__version__]

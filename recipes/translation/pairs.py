@@ -3,8 +3,9 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,12 @@ from common.files.digest import digest_files
 from common.files.lines import delimited_rows, read_lines
 from common.files.tables import table_format
 from recipes.translation.config import Direction
+from recipes.translation.languages import bare, columns_of, count_languages, names_pair
 
 Pair = tuple[str, str]
 
 _TITLE_ROWS = 10
 _NEUTRAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
-# A row that has two of these is a header and no pair, since neither translates the other.
-_LANGUAGES = {"arabic", "chinese", "czech", "dutch", "english", "french", "german", "hindi", "italian"}
-_LANGUAGES |= {"japanese", "korean", "polish", "portuguese", "russian", "spanish", "swedish", "turkish"}
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,12 @@ def _aligned(first: Path, second: Path) -> Iterator[Pair]:
         yield source, target
 
 
-def _keys(names: Iterable[str], direction: Direction, path: Path, must_say: bool) -> tuple[str, str] | None:
+@lru_cache(maxsize=64)  # JSON Lines asks again for each line.
+def _keys(names: tuple[str, ...], direction: Direction, path: Path, must_say: bool) -> tuple[str, str] | None:
     """Which of a table's names are the source's and the target's."""
-    spelt = {name.strip().casefold(): name for name in names}
-    if all(language.casefold() in spelt for language in direction):
-        return spelt[direction[0].casefold()], spelt[direction[1].casefold()]
+    if keys := columns_of(names, direction):
+        return keys
+    spelt = {bare(name): name for name in names}
     for first, second in _NEUTRAL_NAMES:
         if first in spelt and second in spelt:
             keys = spelt[first], spelt[second]
@@ -82,16 +82,11 @@ def _keys(names: Iterable[str], direction: Direction, path: Path, must_say: bool
     return None
 
 
-def names_pair(path: Path, first: str, second: str) -> bool:
-    """As train.de-en.tsv does. The languages may be patterns."""
-    return bool(re.search(rf"(?<![a-z]){first}[-_.2]{second}(?![a-z])", path.name, re.IGNORECASE))
-
-
 def _is_reversed(path: Path, direction: Direction, must_say: bool) -> bool:
     """For columns that don't name their languages."""
-    if names_pair(path, *direction[::-1]):
+    if names_pair(path.name, direction[::-1]):
         return True
-    if must_say and not names_pair(path, *direction):
+    if must_say and not names_pair(path.name, direction):
         raise InputError(
             f"{path} does not say which languages it holds, and there are several directions."
             f" Name its columns by language, or the file as in train.{'-'.join(direction)}.tsv."
@@ -112,7 +107,7 @@ def _from_json(path: Path, direction: Direction, must_say: bool) -> Iterator[Pai
 def _from_record(record: Any, direction: Direction, path: Path, where: str, must_say: bool = False) -> Pair:
     if isinstance(record, dict) and isinstance(record.get("translation"), dict):
         record = record["translation"]
-    keys = _keys(record, direction, path, must_say) if isinstance(record, dict) else None
+    keys = _keys(tuple(record), direction, path, must_say) if isinstance(record, dict) else None
     if not keys or not all(isinstance(record[key], str) for key in keys):
         raise InputError(f"{path}, {where}: expected texts under {direction[0]!r} and {direction[1]!r}")
     source, target = (record[key].replace("\n", " ") for key in keys)
@@ -127,12 +122,16 @@ def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair
     # A title may stand above the header, and fills one cell.
     first = next((place for place, (_, cells) in enumerate(top) if sum(map(bool, cells)) > 1), 0)
     number, names = top[first] if top else (0, [])
-    if keys := _keys(names, direction, path, must_say):
+    if keys := _keys(tuple(names), direction, path, must_say):
         columns, width, top = [names.index(key) for key in keys], len(names), top[first + 1 :]
-    elif {name.strip().casefold() for name in names} & {language.casefold() for language in direction}:
+    elif _keys(tuple(name.strip('"') for name in names), direction, path, must_say):
+        raise InputError(
+            f"{path}, line {number}: the header is quoted, but the rows don't follow one rule of quoting."
+            " Write the table without quotes, or double the quotes within a cell."
+        )
+    # Two languages' names are no pair, since neither translates the other.
+    elif count_languages(names) > 1 or set(map(bare, names)) & set(map(bare, direction)):
         raise InputError(f"{path}, line {number}: the header {names} lacks {' or '.join(direction)}")
-    elif len(_LANGUAGES & {name.strip().casefold() for name in names}) > 1:
-        raise InputError(f"{path}, line {number}: write the header {names} as {' and '.join(direction)}")
     else:
         columns, width = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1], 2
     for number, cells in chain(top, rows):

@@ -4,13 +4,15 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from common.errors import InputError
 from common.files.tables import table_format
 from common.runs import read_typed_record
 from recipes.translation.config import Direction, ScoredFiles
-from recipes.translation.pairs import PairSet, is_table, names_pair
+from recipes.translation.languages import language_of, names_pair, spellings
+from recipes.translation.pairs import PairSet, is_table
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +20,7 @@ PACK_RECORD = "pairs.json"
 _SPLITS = {
     "train": r"train(ing)?\d*",
     "val": r"(val|valid|validation|(news)?dev)\d*",
-    "test": r"(news)?te?st\w*",
+    "test": r"(news|dev)?te?st\w*",
 }
 
 
@@ -55,6 +57,7 @@ def find_sets(data: Path, split: str, directions: list[Direction], files: Scored
         sets = [PairSet(split, direction, (data,)) for direction in directions if split == "train"]
     else:
         sets = [found for direction in directions for found in _in_folder(data, split, direction)]
+        _warn_of_unused(_files_of(data, split), sets, directions)
     if len(directions) > 1:
         sets = [
             replace(found, name=f"{found.name}.{'-'.join(found.direction)}", among_several=True)
@@ -91,11 +94,7 @@ def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairS
         for packed in exact or [packed for packed in mine if packed.direction == direction[::-1]]:
             yield PairSet(packed.name, direction, (folder / Path(packed.folder).name,))
         return
-    paths = [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
-    for path in paths:
-        if table_format(path) and not is_table(path):
-            log.warning("%s is not used: parallel text is read from aligned files, .tsv or .jsonl", path)
-    paths = [path for path in paths if _may_hold(path, direction)]
+    paths = [path for path in _files_of(folder, split) if _may_hold(path, direction)]
     sources, targets = (_by_name([p for p in paths if not is_table(p)], language) for language in direction)
     for name in sources | targets:
         if name in sources and name in targets:
@@ -108,6 +107,23 @@ def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairS
         if name in sources and name in targets:
             raise InputError(f"{folder} has {name} both as {path.name} and as {sources[name].name}; keep one")
         yield PairSet(name, direction, (path,))
+
+
+def _files_of(folder: Path, split: str) -> list[Path]:
+    return [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
+
+
+def _warn_of_unused(paths: list[Path], sets: list[PairSet], directions: list[Direction]) -> None:
+    used = {path for found in sets for path in found.paths}
+    ours = {word for direction in directions for language in direction for word in spellings(language)}
+    unused = [
+        path.name for path in paths if path not in used and (table_format(path) or ours & set(_words(path)))
+    ]
+    if unused:
+        log.warning(
+            "not used, since they are not aligned files, .tsv or .jsonl named for these languages: %s",
+            ", ".join(unused),
+        )
 
 
 def _packed_sets(folder: Path) -> list[PackedSet]:
@@ -137,20 +153,25 @@ def _without(stem: str, language: str) -> str | None:
 
 def _may_hold(path: Path, direction: Direction) -> bool:
     """Not if its name states another pair, as train.en-fr.en or train_en_fr.tsv does for en and de."""
-    if names_pair(path, *direction) or names_pair(path, *direction[::-1]):
+    if names_pair(path.name, direction) or names_pair(path.name, direction[::-1]):
         return True
     stated = re.search(r"(?:^|[._])([a-z]{2})-([a-z]{2})(?:[._]|$)", _stem(path))
     if stated and stated[0].strip("._") not in direction:
         return False
-    # A table has no language's ending, so a code beside one of ours is the other language.
-    code = "(?!dev|val|tst|tsv)[a-z]{2,3}"
-    return not is_table(path) or not any(
-        names_pair(path, *p) for ours in direction for p in ((ours, code), (code, ours))
-    )
+    ours = spellings(direction[0]) | spellings(direction[1])
+    words = [word for word in _words(path) if word != "to"]
+    if is_table(path) and words[-1] not in ours and language_of(words[-1]):
+        return False
+    # An aligned file's last word is its own language, whatever stands before it.
+    neighbours = pairwise(words if is_table(path) else words[:-1])
+    return not any(all(map(language_of, pair)) and not ours.issuperset(pair) for pair in neighbours)
+
+
+def _words(path: Path) -> list[str]:
+    return re.split(r"[._\s-]+", _stem(path).casefold())
 
 
 def _split_of(path: Path) -> str | None:
-    words = re.split(r"[._\s-]+", _stem(path).lower())
     return next(
-        (split for word in words for split, form in _SPLITS.items() if re.fullmatch(form, word)), None
+        (split for word in _words(path) for split, form in _SPLITS.items() if re.fullmatch(form, word)), None
     )

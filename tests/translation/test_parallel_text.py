@@ -65,6 +65,16 @@ def test_sets_are_found_by_their_usual_names(tmp_path):
     [
         ("train.en-de.tsv", ["\t".join(pair) for pair in PAIRS]),
         ("train.tsv", ["A title\t\t", "id\tDE\ten ", "", *(f"1\t{de}\t{en}" for en, de in PAIRS)]),
+        *(
+            ("train.tsv", [header, *(f"{de}\t{en}" for en, de in PAIRS)])
+            for header in ("deu\teng", "de_DE\ten-US", "Deutsch\tEnglish", "de_text\ten_text")
+        ),
+        *(
+            (f"train{pair}.tsv", [f"{de}\t{en}" for en, de in PAIRS])
+            for pair in (".deu-eng", ".deen", "_German_to_English", ".de2en")
+        ),
+        ("train.en-de.tsv", ["target_text\tSource text", *(f"{de}\t{en}" for en, de in PAIRS)]),
+        ("train.jsonl", [json.dumps({"deu_Latn": de, "eng_Latn": en}) for en, de in PAIRS]),
         ("train.jsonl", [json.dumps({"de": de, "en": en}) for en, de in PAIRS]),
         ("train.jsonl", [json.dumps({"id": 1, "translation": {"de": de, "en": en}}) for en, de in PAIRS]),
         ("train.de-en.jsonl", [json.dumps({"source": de, "target": en}) for en, de in PAIRS]),
@@ -87,6 +97,24 @@ def test_a_table_is_never_taken_for_another_pair_of_languages(tmp_path):
         found(tmp_path, val_files=("x.en", "x.de"))
 
 
+def test_files_that_are_passed_over_are_named(tmp_path, caplog):
+    others = ["train.fr.tsv", "train.fra-eng.tsv", "train_fr_es.tsv", "train.csv", "val.ger"]
+    for name in [*others, "train_en_web.tsv", "devtest.tsv"]:
+        write_lines(tmp_path / name, ["dog\tHund"])
+    assert list(found(tmp_path)) == ["train_en_web", "devtest"]
+    assert [caplog.text.count(name) for name in others] == [1] * len(others)
+
+
+def test_directions_without_pairs_are_left_out_unless_a_language_has_none(tmp_path, caplog):
+    for language in ("de", "fr"):
+        write_lines(tmp_path / f"train.en-{language}.tsv", ["dog\tHund"])
+    sets = data.locate(tmp_path, None, Files(src="en,de,fr", tgt="en,de,fr"))
+    assert sets.directions == [("en", "de"), ("en", "fr"), ("de", "en"), ("fr", "en")]
+    assert "de to fr has no training pairs" in caplog.text
+    with pytest.raises(InputError, match=r"has no train\.en and train\.cs"):
+        found(tmp_path, "en", "de,cs")
+
+
 def test_flags_name_other_files(tmp_path):
     write_pair(tmp_path, "corpus.{}")
     write_lines(tmp_path / "held.tsv", ["a\tb"])
@@ -107,6 +135,8 @@ def test_flags_name_other_files(tmp_path):
         ({"train.en": "a", "train.fr": "a"}, "has no train.en and train.de"),
         ({"train.tsv": ["a\tb", "a\tb\tc"]}, "line 2: 3 cells between tabs, not 2"),
         ({"train.tsv": ["en\tfr", "a\tb"]}, "line 1: the header"),
+        ({"train.tsv": ["French\tspa", "a\tb"]}, "line 1: the header .* lacks en or de"),
+        ({"train.tsv": ['"de"\t"en"', '"a \\"b\\" c"\t"d"']}, "line 1: the header is quoted"),
         ({"train.jsonl": ['{"en": "a", "de": null}']}, "line 1: expected texts under 'en' and 'de'"),
         ({"train.jsonl": ["", '{"en": ']}, "line 2: not a JSON object"),
     ],
