@@ -21,7 +21,7 @@ from recipes.tacotron2 import english
 from recipes.tacotron2.card import Card, normalised
 from recipes.tacotron2.config import Audio, Config, Layout
 from recipes.tacotron2.demo import demo_folder
-from recipes.tacotron2.lists import Recording, find_lists, read_list
+from recipes.tacotron2.lists import Recording, find_lists, read_list, recordings_for_testing
 from recipes.tacotron2.mels import cached_mels
 
 log = logging.getLogger(__name__)
@@ -100,11 +100,12 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
     if (val_list := config.val_list or found_list) and config.holdout:
         raise InputError(f"--holdout makes a validation set, but {val_list} is one already")
     listed, val_listed = read_list(train_list), read_list(val_list) if val_list else []
-    # metadata.csv names every recording, the validation list's among them.
-    held = {recording.path.resolve() for recording in val_listed}
+    # metadata.csv names every recording, those of the other lists among them.
+    held = {recording.path.resolve() for recording in val_listed + recordings_for_testing(data)}
     if len(own := [entry for entry in listed if not held or entry.path.resolve() not in held]) < len(listed):
         log.info(
-            "%d recordings of the training list are for validation, and left out", len(listed) - len(own)
+            "%d recordings of the training list are for validation or testing, and left out",
+            len(listed) - len(own),
         )
 
     clips, mels = load_clips(own + val_listed, audio, config.text, config.cache_dir)

@@ -52,6 +52,7 @@ _MOST_DIGITS = 15
 
 def spoken(text: str) -> str:
     text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be])", " and ", text)
+    text = re.sub(r"(?<=\d)(\u207b?)([\u00b2\u00b3\u00b9\u2070\u2074-\u2079]+)", _power, text)
     # Accents go. Marks on other scripts' letters go too, but those letters stay, to be reported.
     letters = unicodedata.normalize("NFKD", text.lower().replace("\u00b4", "'"))
     text = "".join(letter for letter in letters if not unicodedata.combining(letter)).translate(_LOOKALIKES)
@@ -84,6 +85,11 @@ def _money(found: re.Match[str]) -> str:
     return " ".join(parts + [f"{_whole(str(small))} {small_one if small == 1 else small_many}"] * bool(small))
 
 
+def _power(found: re.Match[str]) -> str:
+    named = {"\u00b2": " squared", "\u00b3": " cubed"}
+    return named.get(found[0]) or f" to the power of {'minus ' * bool(found[1])}{found[2]}"
+
+
 def _time(found: re.Match[str]) -> str:
     minutes = int(found[2])
     rest = "o'clock" if not minutes else "oh " * (minutes < 10) + _whole(str(minutes))
@@ -111,6 +117,7 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"\b(mrs?|dr)\b(?!\.)", r"\1."),
     (rf"\b({'|'.join(map(re.escape, _TITLES))})\.", lambda found: _TITLES[found[1]] + " "),
     (r"([$\u00a3\u20ac][\d,.]*\d)(k|m|bn?)\b", lambda found: f"{found[1]} {_SCALES[found[2][0]]}"),
+    (r"(?<=[$\u00a3\u20ac])(?=\.\d)", "0"),
     (r"(?<![\w-])-(?=[$\u00a3\u20ac]?\d)", "minus "),
     (rf"([$\u00a3\u20ac]) ?({_NUMBER})(?:\.(\d+))?( (?:thousand|[mb]illion|trillion)\b)?", _money),
     (r"\b([01]?\d|2[0-4]):([0-5]\d)(?!\d)", _time),

@@ -50,6 +50,7 @@ def corpus(data, *flags):
             "$5m, £1.5bn at 10:00am, don\u00b4t",
             "five million dollars, one point five billion pounds at ten o'clock am, don't",
         ),
+        ("3², 10³, 2¹⁰, $.99", "three squared, ten cubed, two to the power of ten, ninety-nine cents"),
         ("1½ or .38", "one and one half or zero point three eight"),
     ],
 )
@@ -140,6 +141,14 @@ def test_unusable_recordings_are_all_named_before_training(tmp_path):
         ("id|speaker|text\n0|ann|a\n1|bo|b\n", [("a", "ann"), ("b", "bo")]),
         ("0.wav|Dr. Xav|Doctor Xav\n1.wav|So.|So.\n", [("Doctor Xav", ""), ("So.", "")]),
         ('0.wav|"a ""b"""|ann|\n1.wav|b|bo|\n', [('a "b"', "ann"), ("b", "bo")]),
+        ("path|text|spk\n0|a|ann\n1|b|bo\n", [("a", "ann"), ("b", "bo")]),
+        ("path|sid|transcript|duration\n0|3|a|1.5\n1|4|b|2.0\n", [("a", "3"), ("b", "4")]),
+        ("path|text|duration\n0|a|1.5\n1|b|2.0\n", [("a", ""), ("b", "")]),
+        ("id|normalized_text|text\n0|five|5\n1||b\n", [("five", ""), ("b", "")]),
+        ("path|this|that\n0|a|b\n", "can't tell the columns"),
+        ("0.wav|a b|1.5\n1.wav|b a|2.25\n", "can't tell which"),
+        ("0.wav|ann|one\n1.wav|ann|two\n", "can't tell which"),
+        ("ann/0.wav|a\nbo/0.wav|b\n", "line 2: bo/0.wav and ann/0.wav both lead to"),
         ("0.wav,a\n", "line 1: expected path"),
     ],
 )
@@ -162,6 +171,9 @@ def test_validation_is_held_out_by_seed_or_by_list_and_never_trained_on(tmp_path
     (tmp_path / "val.txt").write_text("wavs/3.wav|abc\n")
     _, train, val = corpus(tmp_path)
     assert len(train) == 23 and "3.wav" not in dict(train.labels) and val.labels == [("3.wav", "abc")]
+    (tmp_path / "test.txt").write_text("wavs/4.wav|abc\n")
+    (tmp_path / "test_sentences.txt").write_text("Say this.\n")
+    assert set(train.labels) - set(corpus(tmp_path)[1].labels) == {("4.wav", dict(train.labels)["4.wav"])}
 
 
 def test_long_recordings_and_unknown_characters_are_reported(tmp_path, caplog):
