@@ -67,18 +67,22 @@ def _is_from_spreadsheet(path: Path, delimiter: str) -> bool:
     """It quotes all cells, or just those that need it. So writing the cells again must give the file."""
     rules = ["", *(f'["\n{delimiter}{more}]' for more in ("", ",", ";", ",;"))]
     needs_quotes, some_need_them, width = rules[1], False, 0
+    # Some also quote for a comma or semicolon. That shows only if no plain row has one.
+    quoted_marks, plain_marks = set[str](), set[str]()
     try:
         for _, cells, written in _quoted_rows(path, delimiter):
             if '"' in written or ("" in rules and written.strip()):
                 rules = [rule for rule in rules if written in _spellings(cells, delimiter, rule)]
                 some_need_them |= any(re.search(needs_quotes, cell) for cell in cells)
+            (quoted_marks if '"' in written else plain_marks).update(re.findall("[,;]", written))
             # If each line has the cells of a whole row, two stray quotes have paired up across them.
             width, lines = width or max(2, len(cells)), written.split("\n")[:-1]
             if not rules or (len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines)):
                 return False
     except csv.Error:
         return False
-    return "" in rules or some_need_them
+    is_for_marks = rules[0] != needs_quotes and not quoted_marks & plain_marks
+    return "" in rules or some_need_them or is_for_marks
 
 
 def _spellings(cells: list[str], delimiter: str, quoted_if: str) -> Iterator[str]:

@@ -80,7 +80,7 @@ def predict_rows(
                 out_of_memory.explained(len(draws), limit="--eval-batch"),
                 autocast(world.device, machine.precision),
             ):
-                outputs = predict(model, to_device(batch, world.device))
+                outputs = list(predict(model, to_device(batch, world.device)))
             mine.update(zip(draws.rows.tolist(), outputs, strict=True))
     merged = {row: output for theirs in world.gather(mine) for row, output in theirs.items()}
     if len(merged) < len(dataset):

@@ -66,13 +66,13 @@ def load_corpus(data: Path | None, cache_dir: Path | None, options: SplitOptions
     folders = _split_folders(root)
     if folders and "train" not in folders:
         raise InputError(f"{root} has {' and '.join(folders)} images, but no train folder")
+    if not folders:
+        _refuse_other_split_names(root)
     index = Index(folders.get("train", root), cache_dir, options.skip_bad_images)
     classes = [group for group in index.groups if group]
     train = _labelled(index, classes)
     if len(classes) < 2:
         raise InputError(f"{index.root} needs a folder for each class, but has only {classes[0]}")
-    if not folders and all(re.search("train|test|val", name, re.IGNORECASE) for name in classes):
-        raise InputError(f"{root} has {', '.join(classes)}, which look like splits. The layout is {_LAYOUT}.")
     scored = _scored_folders(folders, classes, cache_dir, options)
     if options.holdout and "val" in scored:
         raise InputError(f"--holdout makes a validation set, but {folders['val']} is one already")
@@ -124,6 +124,16 @@ def _split_folders(root: Path) -> dict[str, Path]:
             )
         return found
     return found if any(map(kaggle.solution_for, found.values())) else {}
+
+
+def _refuse_other_split_names(root: Path) -> None:
+    """Among many classes with images of their own, train and test_tube are just things."""
+    names = sorted(entry.name for entry in entries(root) if entry.is_dir())
+    trains = [name for name in names if re.search("train", name, re.IGNORECASE)]
+    tests = [name for name in names if name not in trains and re.search("test|val", name, re.IGNORECASE)]
+    if trains and tests and (len(names) <= 5 or any(entry.is_dir() for entry in entries(root / trains[0]))):
+        shown = ", ".join(sorted(trains + tests))
+        raise InputError(f"{root} has {shown}, which look like splits. The layout is {_LAYOUT}.")
 
 
 def _scored_folders(

@@ -22,6 +22,8 @@ class Network(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images[:, None] / 128 - 0.5)
 
-    def check(self, images: Tensor) -> None:
+    def check(self, images: Tensor, labels: Tensor | None = None) -> None:
         if list(images.shape[1:]) != (size := self.shape[:2].tolist()):
             raise InputError(f"the model takes images of {size} pixels, not {list(images.shape[1:])}")
+        if labels is not None and labels.max() >= self.shape[2].item():
+            raise InputError(f"there is a label {labels.max()}, but only {self.shape[2]} classes")

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import TensorDataset
 
-from common.files.atomic import write_json_lines
+from common.files.results import write_rows
 from common.settings import EvalSettings, Machine, PredictSettings
 from common.training import Scores, predict_rows, report_scores
 from common.training.exports import read_weights
@@ -16,7 +16,7 @@ from recipes.mnist.model import Network
 
 
 def classify(model: Network, rows: TensorDataset, machine: Machine, world: World) -> list[int]:
-    model.check(rows.tensors[0])
+    model.check(*rows.tensors)
     return predict_rows(model, lambda model, batch: model(batch[0]).argmax(1).tolist(), rows, machine, world)
 
 
@@ -41,4 +41,4 @@ def evaluate(folder: Path, config: EvalSettings, world: World) -> None:
 def predict(folder: Path, config: PredictSettings, world: World) -> None:
     rows = TensorDataset(torch.from_numpy(read_idx(config.input, dimensions=3)))
     guesses = classify(saved_model(folder).to(world.device), rows, config, world)
-    world.on_main(lambda: write_json_lines(config.output, ({"prediction": guess} for guess in guesses)))
+    world.on_main(lambda: write_rows(config.output, [{"prediction": guess} for guess in guesses]))

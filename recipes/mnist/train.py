@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from common.cli import train_as_script
-from common.errors import InputError
 from common.files.digest import digest_arrays
 from common.runs import model_folder
 from common.settings import Settings
@@ -27,10 +26,8 @@ def main(config: Settings, world: World) -> None:
     seed_weights(config.seed)
     fresh = Network(images.shape[1], images.shape[2], classes=int(labels.max()) + 1)
     model = saved_model(model_folder(config.init_from)) if config.init_from else fresh
-    for some_images, some_labels in (rows.tensors, test.tensors):
-        model.check(some_images)
-        if some_labels.max() >= model.shape[2]:
-            raise InputError(f"there is a label {some_labels.max()}, but only {model.shape[2]} classes")
+    model.check(*rows.tensors)
+    model.check(*test.tensors)
 
     start = {"--init-from": digest_arrays(model.state_dict().values())} if config.init_from else {}
     task = Task(

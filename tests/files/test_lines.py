@@ -60,6 +60,14 @@ def test_a_spreadsheets_quotes_are_honoured(tmp_path, quoting):
     assert [cells for _, cells in delimited_rows(tmp_path / "table", "\t")] == rows
 
 
+def test_a_spreadsheet_may_quote_for_commas_alone(tmp_path):
+    (tmp_path / "table").write_text('"Yes, sir"\tJawohl\nNo\tNein\n')
+    assert [cells for _, cells in delimited_rows(tmp_path / "table", "\t")] == [
+        ["Yes, sir", "Jawohl"],
+        ["No", "Nein"],
+    ]
+
+
 @pytest.mark.parametrize(
     "rows",
     [
@@ -67,6 +75,7 @@ def test_a_spreadsheets_quotes_are_honoured(tmp_path, quoting):
         [['"Go, he said.', "Geh."], ['Now."', "Jetzt."]],
         [["Go.", '"Geh.'], ["Now.", 'Jetzt."']],
         [['a 5" nail', "ein Nagel"]],
+        [['"Yes, sir"', '"Ja, Herr"'], ["No, sir", "Nein"]],
     ],
 )
 def test_a_corpuss_quotes_are_text(tmp_path, rows):

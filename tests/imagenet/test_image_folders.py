@@ -99,6 +99,7 @@ def test_splits_under_other_names_are_not_taken_for_classes(data, caplog):
     load(data)
     assert "seg_test is not named train, val or test" in caplog.text
     (data / "train").rename(data / "seg_train")
+    shutil.copytree(data / "seg_test/red", data / "seg_pred")
     with pytest.raises(InputError, match="seg_test, seg_train, which look like splits"):
         load(data)
 

@@ -71,6 +71,12 @@ def test_eval_and_predict(run, tmp_path):
     output = tmp_path / "new/out.jsonl"
     predict(run / "final", PredictSettings(input=data / "t10k-images-idx3-ubyte", output=output), CPU)
     assert [row["prediction"] for row in lines(output)] == [0, 1, 2, 0, 1, 2, 0]
+    table = tmp_path / "guesses.csv"
+    predict(run / "final", PredictSettings(input=data / "t10k-images-idx3-ubyte", output=table), CPU)
+    assert table.read_text().split() == ["prediction", *"0120120"]
+    (write_stripes(tmp_path) / "t10k-labels-idx1-ubyte").write_bytes(idx(np.arange(7)))
+    with pytest.raises(InputError, match="there is a label 6, but only 3 classes"):
+        evaluate(run / "final", EvalSettings(data=tmp_path), CPU)
     with pytest.raises(InputError, match=r"takes images of \[9, 9\] pixels, not \[12, 12\]"):
         evaluate(run / "final", EvalSettings(data=write_stripes(tmp_path, side=12)), CPU)
 

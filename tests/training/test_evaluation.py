@@ -1,11 +1,12 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from common.errors import InputError
 from common.runs import read_record
 from common.training import predict_rows
-from support import lines, on_ranks, results, weights_hash
+from support import CPU, lines, on_ranks, results, weights_hash
 from toy.config import laptop
 from toy.ranks import train_toy
 from toy.train import Sequences, collate, make_model
@@ -71,6 +72,14 @@ def test_patience_is_remembered_across_a_stop(tmp_path):
     train_toy(tmp_path, stop_at=3, **settings)
     assert results(train_toy(tmp_path, **settings))["step"] == 5
     assert read_record(tmp_path / "best" / "samestep.json")["step"] == 1
+
+
+def test_a_generator_predicts_in_the_precision_asked_for():
+    def types(model, batch):
+        yield from (row.dtype for row in model(batch))
+
+    machine = replace(laptop(), precision="bf16")
+    assert predict_rows(torch.nn.Linear(1, 1), types, torch.ones(2, 1), machine, CPU) == [torch.bfloat16] * 2
 
 
 def test_an_unknown_metric_is_named(tmp_path):
