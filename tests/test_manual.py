@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-import zipfile
 
 import pytest
 
@@ -51,25 +50,18 @@ def test_the_commands_have_flags_that_exist_and_fit_together():
     assert parsed > 25
 
 
-def test_the_readmes_first_steps_run_from_a_wheel(tmp_path):
+def test_the_readmes_first_steps_run_from_an_installed_copy(tmp_path):
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))
     source.mkdir(), work.mkdir()
     run("cp", "-r", *(ROOT / name for name in ("pyproject.toml", "README.md", "common", "recipes")), source)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
-        source,
-        cwd=tmp_path,
-    )
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    git = ["git", "-c", "user.name=samestep", "-c", "user.email=samestep@example.com", "-C", source]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Copy"]):
+        run(*git, *words)
+    # pip builds a wheel from the clone, and installs that.
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, f"git+{source.as_uri()}")
     steps = [words for words in commands_in(ROOT / "README.md") if "digits" in " ".join(words)]
     assert {"new", "train", "rows", "compare"} <= {words[0] for words in steps}
-    command = [sys.executable, "-P", "-m", "common.cli"]
-    outputs = [run(*command, *words, cwd=work, env={"PYTHONPATH": str(site)}) for words in steps]
+    outputs = [run(site / "bin/samestep", *words, cwd=work, env={"PYTHONPATH": str(site)}) for words in steps]
     assert "the same, to the bit" in "".join(outputs)
     assert results(work / "runs/digits")["eval"]["accuracy"] > 0.9
