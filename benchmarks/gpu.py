@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +32,7 @@ _TESTS = [
 def measure(part: str, folder: Path, small: bool) -> None:
     # Imported late, so that the command that only waits for the parts takes no memory on the GPU.
     from benchmarks import bert, resnet, speech, stand_ins, translation
+    from common.data.machine import auto_workers
     from common.training.hardware import configure
     from recipes.imagenet.config import PackConfig
     from recipes.imagenet.pack import pack
@@ -39,11 +41,12 @@ def measure(part: str, folder: Path, small: bool) -> None:
         return Length(1, 2, 1) if small else real
 
     configure(None, exact=False)  # For the peers too.
+    warnings.filterwarnings("error", "--gpu-decode failed")  # The fallback's rate is not nvJPEG's.
     flags: list[object] = ["--device", "cpu" if small else "cuda", "--precision", "bf16"]
     if part == "resnet":
         photos = stand_ins.write_photos(folder / "photos", 24 if small else 1000)
         pack(PackConfig(data=photos, out=folder / "shards", max_size=400))
-        workers = max(1, len(os.sched_getaffinity(0)) - 1)
+        workers = max(1, auto_workers(1))
         flags += ["--data", photos, "--micro-batches", 1, "--workers", workers, "--lr", 0.01, "--drop-last"]
         flags += ["--model", "resnet18", "--image-size", 32, "--global-batch", 8] * small
         sources: dict[str, list[object]] = {
@@ -79,6 +82,8 @@ def succeeds(part: str, rehearses: bool) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         variables = {"HF_HUB_OFFLINE": "1", "SAMESTEP_CACHE": scratch, "TMPDIR": scratch}
         variables |= {"SAMESTEP_REHEARSE": "1"} if rehearses else {}
+        if part != "tests":  # The Trainers would spread over every card that they see.
+            variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         process = psutil.Popen([sys.executable, "-m", *words], env=os.environ | variables)
         try:
             process.wait(None if rehearses else SECONDS[part])

@@ -209,5 +209,6 @@ def test_bad_settings_are_named(data, tmp_path, flags, message):
 def test_on_the_gpu(data, tmp_path, flags):
     flags = [*SMALL, "--data", data, "--out", tmp_path, "--global-batch", 12, "--epochs", 30, *flags]
     nproc = min(2, torch.cuda.device_count())
-    run(ROOT / "launch/train.sh", "imagenet", *flags, "--launcher", "torchrun", "--nproc", nproc, gpu=True)
+    flags += ["--launcher", "torchrun", "--nproc", nproc]
+    assert "--gpu-decode failed" not in run(ROOT / "launch/train.sh", "imagenet", *flags, gpu=True)
     assert results(tmp_path)["eval"]["accuracy"] > 0.8

@@ -44,6 +44,7 @@ def test_ddp_with_workers_gives_the_single_processs_losses(tmp_path):
 def train_on_one_card(recipe, runs, world):
     """Several ranks share it through Gloo, which unlike NCCL allows that."""
     configure(1, exact="--exact" in runs[0])
+    warnings.filterwarnings("error", "--gpu-decode failed")
     device = torch.device("cuda:0" if DEVICE == "cuda" else "cpu")
     world = DistributedWorld(device, world.rank) if world.size > 1 else World(device)
     return [train_recipe(recipe, flags, world) for flags in runs]
@@ -61,7 +62,30 @@ def test_a_recipe_trains_and_resumes_in_half_precision(case, tmp_path):
     for half in (tmp_path / "bf16", tmp_path / "fp16"):
         assert losses(half)[0] == pytest.approx(losses(tmp_path / "fp32")[0], rel=0.3)
         assert None not in losses(half) and results(half)["step"] == 12
+        assert results(half)["eval"]["count"] and "<img" in (half / "report.html").read_text()
     assert not any("skipped" in step for step in lines(tmp_path / "bf16/metrics.jsonl"))
+    if case == recipe != "mnist":
+        scoring = [
+            "--data",
+            tmp_path / "data",
+            "--device",
+            DEVICE,
+            "--precision",
+            "bf16",
+            "--out",
+            tmp_path / "scores",
+        ]
+        run(sys.executable, "-m", "common.cli", "eval", tmp_path / "bf16", *scoring, gpu=True)
+        assert results(tmp_path / "scores")["eval"]["count"] >= results(tmp_path / "bf16")["eval"]["count"]
+
+
+@needs_cuda
+def test_synchronised_norms_make_two_ranks_one_batch(tmp_path):
+    recipe, flags = tiny("imagenet", tmp_path)
+    flags += ["--max-steps", 2, "--drop-last", "--mixup", 0, "--cutmix", 0, "--out"]
+    on_ranks(2, train_on_one_card, recipe, [[*flags, tmp_path / "two", "--sync-bn", "--micro-batches", 2]])
+    on_ranks(1, train_on_one_card, recipe, [[*flags, tmp_path / "one", "--micro-batches", 1]])
+    assert losses(tmp_path / "two")[0] == pytest.approx(losses(tmp_path / "one")[0], rel=0.01)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "--cuda-graphs" not in case])
