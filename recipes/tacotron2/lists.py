@@ -13,7 +13,8 @@ from common.files.lines import delimited_rows
 log = logging.getLogger(__name__)
 
 _ENDINGS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff", ".aif")
-_PATH_COLUMNS = ("id", "path", "file", "file_name", "filename", "audio", "audio_file", "wav", "wav_filename")
+_PATH_COLUMNS = ("path", "file", "file_name", "filename", "audio", "audio_file", "wav", "wav_filename", "id")
+_TITLE_ROWS = 10
 _SPLITS = {
     "train": "train|training",
     "val": "val|valid|validation|dev|eval",
@@ -21,9 +22,9 @@ _SPLITS = {
     "all": "metadata",
 }
 _ROLES = {
-    "speaker": r"speaker|^(spk|spkr|sid|voice|reader)(_?(id|name))?$",
-    "normalised": r"norm|clean",
-    "text": r"(text|transcript|transcription|sentence)$",
+    "speaker": r"(speaker|spk|spkr|sid|voice|reader)s?(_?(id|name|number))?",
+    "normalised": r"(.*_)?(norm|clean).*",
+    "text": r"(raw_|original_)?(text|transcript|transcription|sentence)",
 }
 _HEADER_ADVICE = "Say so in a first line: path|text|speaker, path|speaker|text, or path|text|normalised."
 
@@ -80,8 +81,7 @@ def _lists_in(data: Path) -> dict[str, list[Path]]:
 def read_list(path: Path) -> list[Recording]:
     stripped = ((number, [cell.strip() for cell in cells]) for number, cells in delimited_rows(path, "|"))
     rows = {number: cells for number, cells in stripped if any(cells)}
-    has_header = bool(rows) and column_name(rows[min(rows)][0]) in _PATH_COLUMNS
-    header = [column_name(name) for name in rows.pop(min(rows))] if has_header else []
+    header = _take_header(rows)
     if not rows:
         raise InputError(f"{path} lists no recordings")
     roles = _named_roles(header, path) if header else ["path", "text", _third_role(list(rows.values()), path)]
@@ -96,10 +96,10 @@ def read_list(path: Path) -> list[Recording]:
         text, speaker = row.get("normalised") or row.get("text"), row.get("speaker", "")
         if not text or ("speaker" in roles and not speaker):
             raise InputError(f"{place}: the {'speaker' if text else 'text'} is empty")
-        if audio := _find_audio(path.parent, cells[0]):
-            recordings.append(Recording(audio, text, unicodedata.normalize("NFC", speaker), place, cells[0]))
+        if audio := _find_audio(path.parent, written := row["path"]):
+            recordings.append(Recording(audio, text, unicodedata.normalize("NFC", speaker), place, written))
         else:
-            missing.append(f"{place}: there is no recording {cells[0]!r} beside the list or in wavs/")
+            missing.append(f"{place}: there is no recording {written!r} beside the list or in wavs/")
     if missing:
         raise InputError("\n".join([*missing[:10], f"Missing recordings: {len(missing)}."]))
     _check_apart(recordings)
@@ -115,17 +115,35 @@ def _check_apart(recordings: list[Recording]) -> None:
             raise InputError(f"{entry.place}: {entry.written} and {first.written} both lead to {entry.path}")
 
 
+def _take_header(rows: dict[int, list[str]]) -> list[str]:
+    """Removes it, with any title above it."""
+    for number in list(rows)[:_TITLE_ROWS]:
+        names = "|".join(map(column_name, rows[number])).rstrip("|").split("|")
+        has_roles = "text" in map(_role, names)
+        if (names[0] in _PATH_COLUMNS and number == min(rows)) or (
+            has_roles and set(names) & {*_PATH_COLUMNS}
+        ):
+            for above in [line for line in rows if line <= number]:
+                del rows[above]
+            return names
+    return []
+
+
+def _role(name: str) -> str:
+    """A column without one keeps its name."""
+    return next((role for role, form in _ROLES.items() if re.fullmatch(form, name)), name)
+
+
 def _named_roles(header: list[str], path: Path) -> list[str]:
-    """A column without a role keeps its name."""
-    names = "|".join(header).rstrip("|").split("|")[1:]
-    roles = [next((role for role, form in _ROLES.items() if re.search(form, name)), name) for name in names]
-    if len(roles) == 1 and roles != ["speaker"]:
-        return ["path", "text"]
+    roles = list(map(_role, header))
+    roles[header.index(next(name for name in _PATH_COLUMNS if name in header))] = "path"
+    if len(roles) == 2 and roles[1] not in (*_ROLES, "path"):
+        roles[1] = "text"
     if not {"text", "normalised"} & set(roles) or any(roles.count(role) > 1 for role in _ROLES):
         raise InputError(f"{path}: can't tell the columns of {header} apart. {_HEADER_ADVICE}")
-    if unused := [role for role in roles if role not in _ROLES]:
+    if unused := [role for role in roles if role not in (*_ROLES, "path")]:
         log.warning("%s: columns that are not text or speaker, and not used: %s", path, ", ".join(unused))
-    return ["path", *roles]
+    return roles
 
 
 def _third_role(rows: list[list[str]], path: Path) -> str:

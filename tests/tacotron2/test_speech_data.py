@@ -145,6 +145,7 @@ def test_unusable_recordings_are_all_named_before_training(tmp_path):
         ("path|sid|transcript|duration\n0|3|a|1.5\n1|4|b|2.0\n", [("a", "3"), ("b", "4")]),
         ("path|text|duration\n0|a|1.5\n1|b|2.0\n", [("a", ""), ("b", "")]),
         ("id|normalized_text|text\n0|five|5\n1||b\n", [("five", ""), ("b", "")]),
+        ("My voice\nid|Text|path\n7|a|0.wav\n8|b|1.wav\n", [("a", ""), ("b", "")]),
         ("path|this|that\n0|a|b\n", "can't tell the columns"),
         ("0.wav|a b|1.5\n1.wav|b a|2.25\n", "can't tell which"),
         ("0.wav|ann|one\n1.wav|ann|two\n", "can't tell which"),
