@@ -35,7 +35,8 @@ def pairs(path):
 
 
 def recordings(path):
-    (path.parent / "a.wav").touch()
+    for name in ("a.wav", "b.wav"):
+        (path.parent / name).touch()
     return read_list(path)
 
 
@@ -53,7 +54,7 @@ READERS = {
     "lines.txt": (lambda path: list(read_lines(path)), "a\nb ü\n".encode("utf-16")),
     "pairs.tsv": (pairs, b'en\tde\n"a ""b"""\tc\nd\te\n'),
     "pairs.jsonl": (pairs, b'{"translation": {"en": "a", "de": "b"}}\n{"source": "c", "target": "d"}\n'),
-    "list.txt": (recordings, b'a.wav|One "two".|ann\na|Three|bo\n'),
+    "list.txt": (recordings, b'a.wav|One "two".|ann\nb|Three|bo\n'),
     "images.idx": (lambda path: read_idx(path, 3), struct.pack(">HBB3I", 0, 8, 3, 2, 2, 2) + bytes(8)),
     "config.toml": (
         config,
@@ -122,8 +123,7 @@ def test_a_config_as_an_editor_on_windows_saves_it(tmp_path, encoding, packed):
 
 def test_a_header_of_language_names_is_not_taken_for_a_pair(tmp_path):
     (tmp_path / "train.tsv").write_text("German\tEnglish\nHund\tdog\n")
-    with pytest.raises(InputError, match=r"line 1: write the header .* as en and de"):
-        pairs(tmp_path / "train.tsv")
+    assert pairs(tmp_path / "train.tsv") == [("dog", "Hund")]
 
 
 def test_a_clip_beyond_the_limit_is_refused(tmp_path):
