@@ -11,7 +11,8 @@ from common.files.delimited import Row
 
 Header = Literal["auto", "yes", "no"]
 
-_TITLE_ROWS = 10
+TITLE_ROWS = 10
+"""How far down a header is looked for."""
 _SAMPLE_ROWS = 20_000
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
@@ -35,11 +36,11 @@ def find_header(
     sample = [[cell.strip() for cell in row.cells] for row in rows[:_SAMPLE_ROWS]]
     # A title fills one cell, where a header fills several.
     titles = next(
-        (i for i, cells in enumerate(sample[:_TITLE_ROWS]) if sum(map(bool, cells)) >= min(width, 2)), 0
+        (i for i, cells in enumerate(sample[:TITLE_ROWS]) if sum(map(bool, cells)) >= min(width, 2)), 0
     )
     if header == "yes":
         return titles
-    for index, cells in enumerate(sample[:_TITLE_ROWS]):
+    for index, cells in enumerate(sample[:TITLE_ROWS]):
         names = [column_name(cell) in known for cell in cells]
         # Further down, one familiar word may as well be a label, such as "question".
         enough = sum(names) >= (1 if index <= titles else 2) and index >= titles

@@ -53,6 +53,11 @@ def snapshot(stepper: Stepper, progress: Progress, plan: Plan) -> dict[str, Any]
     }
 
 
+def plan_changes(stored: Mapping[str, Any], plan: Plan) -> list[str]:
+    """The parts of a checkpoint's plan that are otherwise now."""
+    return [name for name, value in stored.items() if plan.identity[name] != value]
+
+
 def restore(folder: Path, stepper: Stepper, plan: Plan) -> tuple[Progress, Path]:
     """Loads the run's newest checkpoint, else the forked run's. Also returns the run that it came from."""
     settings, world = stepper.settings, stepper.world
@@ -71,7 +76,7 @@ def restore(folder: Path, stepper: Stepper, plan: Plan) -> tuple[Progress, Path]
 
 
 def _resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
-    if changed := [name for name, value in state["plan"].items() if plan.identity[name] != value]:
+    if changed := plan_changes(state["plan"], plan):
         raise InputError(
             f"the steps are not those of the checkpoint: the data's {' and '.join(changed)} changed"
         )

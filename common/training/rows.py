@@ -8,7 +8,7 @@ from common.data import Plan
 from common.errors import InputError
 from common.runs import FORK_RECORD, last_state, read_record
 from common.settings import Settings
-from common.training.progress import Progress
+from common.training.progress import Progress, plan_changes
 from common.training.run_folder import RunFolder
 from common.training.task import Task
 
@@ -18,7 +18,7 @@ def print_rows(step: int, plan: Plan, task: Task, settings: Settings) -> None:
     if changes := run.changes():
         raise InputError(f"these are not the data and settings of {run.path}:\n  " + "\n  ".join(changes))
     state = last_state(run.path)
-    if any(plan.identity[name] != value for name, value in state.get("plan", {}).items()):
+    if plan_changes(state.get("plan", {}), plan):
         raise InputError(f"the recipe now plans other steps than {run.path} took. Has its code changed?")
     if (run.path / FORK_RECORD).exists():
         fork = read_record(run.path / FORK_RECORD)

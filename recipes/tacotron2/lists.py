@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import InputError
-from common.files.header import column_name
+from common.files.header import TITLE_ROWS, column_name
 from common.files.lines import delimited_rows
 
 log = logging.getLogger(__name__)
 
 _ENDINGS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff", ".aif")
 _PATH_COLUMNS = ("path", "file", "file_name", "filename", "audio", "audio_file", "wav", "wav_filename", "id")
-_TITLE_ROWS = 10
 _SPLITS = {
     "train": "train|training",
     "val": "val|valid|validation|dev|eval",
@@ -117,7 +116,7 @@ def _check_apart(recordings: list[Recording]) -> None:
 
 def _take_header(rows: dict[int, list[str]]) -> list[str]:
     """Removes it, with any title above it."""
-    for number in list(rows)[:_TITLE_ROWS]:
+    for number in list(rows)[:TITLE_ROWS]:
         names = "|".join(map(column_name, rows[number])).rstrip("|").split("|")
         has_roles = "text" in map(_role, names)
         if (names[0] in _PATH_COLUMNS and number == min(rows)) or (

@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common.data import mixing_weights
 from common.errors import InputError
+from common.files import header, lines
 from common.files.cache import cached
 from common.files.digest import digest_files
 from common.files.hub_data import on_disk
@@ -144,4 +145,4 @@ def _code() -> list[str]:
         Path(__file__).with_name(f"{name}.py")
         for name in ("data", "languages", "pairs", "tokens", "vocabulary")
     )
-    return [digest_files(ours), tokenizers.__version__]
+    return [digest_files([*ours, Path(header.__file__), Path(lines.__file__)]), tokenizers.__version__]

@@ -13,6 +13,7 @@ from typing import Any
 from common.data import TarShards
 from common.errors import InputError
 from common.files.digest import digest_files
+from common.files.header import TITLE_ROWS
 from common.files.lines import delimited_rows, read_lines
 from common.files.tables import table_format
 from recipes.translation.config import Direction
@@ -20,7 +21,6 @@ from recipes.translation.languages import bare, columns_of, count_languages, nam
 
 Pair = tuple[str, str]
 
-_TITLE_ROWS = 10
 _NEUTRAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
 
 
@@ -118,7 +118,7 @@ def _from_record(record: Any, direction: Direction, path: Path, where: str, must
 
 def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair]:
     rows = ((number, cells) for number, cells in delimited_rows(path, "\t") if "".join(cells).strip())
-    top = list(islice(rows, _TITLE_ROWS))
+    top = list(islice(rows, TITLE_ROWS))
     # A title may stand above the header, and fills one cell.
     first = next((place for place, (_, cells) in enumerate(top) if sum(map(bool, cells)) > 1), 0)
     number, names = top[first] if top else (0, [])

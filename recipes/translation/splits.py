@@ -56,8 +56,9 @@ def find_sets(data: Path, split: str, directions: list[Direction], files: Scored
             )
         sets = [PairSet(split, direction, (data,)) for direction in directions if split == "train"]
     else:
-        sets = [found for direction in directions for found in _in_folder(data, split, direction)]
-        _warn_of_unused(_files_of(data, split), sets, directions)
+        paths = [path for path in sorted(data.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
+        sets = [found for direction in directions for found in _in_folder(data, paths, split, direction)]
+        _warn_of_unused(paths, sets, directions)
     if len(directions) > 1:
         sets = [
             replace(found, name=f"{found.name}.{'-'.join(found.direction)}", among_several=True)
@@ -86,7 +87,7 @@ def _named(folder: Path, names: Sequence[str], directions: list[Direction], spli
             yield PairSet(split + str(number) * (number > 1), direction, group[::-1] if swapped else group)
 
 
-def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairSet]:
+def _in_folder(folder: Path, listed: list[Path], split: str, direction: Direction) -> Iterator[PairSet]:
     if (folder / PACK_RECORD).exists():
         # Where both directions are packed, they are the same pairs.
         mine = [packed for packed in _packed_sets(folder) if packed.split == split]
@@ -94,7 +95,7 @@ def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairS
         for packed in exact or [packed for packed in mine if packed.direction == direction[::-1]]:
             yield PairSet(packed.name, direction, (folder / Path(packed.folder).name,))
         return
-    paths = [path for path in _files_of(folder, split) if _may_hold(path, direction)]
+    paths = [path for path in listed if _may_hold(path, direction)]
     sources, targets = (_by_name([p for p in paths if not is_table(p)], language) for language in direction)
     for name in sources | targets:
         if name in sources and name in targets:
@@ -107,10 +108,6 @@ def _in_folder(folder: Path, split: str, direction: Direction) -> Iterator[PairS
         if name in sources and name in targets:
             raise InputError(f"{folder} has {name} both as {path.name} and as {sources[name].name}; keep one")
         yield PairSet(name, direction, (path,))
-
-
-def _files_of(folder: Path, split: str) -> list[Path]:
-    return [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
 
 
 def _warn_of_unused(paths: list[Path], sets: list[PairSet], directions: list[Direction]) -> None:

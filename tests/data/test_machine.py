@@ -38,9 +38,8 @@ def test_one_rank_builds_and_the_others_wait(tmp_path):
 
 def test_what_is_there_already_may_be_read_only():
     user = os.geteuid()
-    with tempfile.TemporaryDirectory(
-        dir="/tmp"
-    ) as name:  # Unlike tmp_path or TMPDIR, other users can reach it.
+    # Unlike tmp_path or TMPDIR, other users can reach it.
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
         with one_at_a_time(download := Path(name, "download")):
             build_once(download / "built", lambda folder: (folder / "data").write_text("whole"))
         for entry in (Path(name), *Path(name).rglob("*")):
