@@ -6,10 +6,12 @@
 ARG BASE=ubuntu:24.04
 FROM ${BASE}
 
-# torch.compile needs a compiler and Python's headers when it runs.
+# torch.compile needs a compiler and Python's headers when it runs. NCCL loads the InfiniBand libraries if
+# it finds them, and otherwise falls back to TCP without a word.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates g++ make python3 python3-dev python3-venv tini \
+        ibverbs-providers libibverbs1 librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 
 # The dependencies are several gigabytes, so a change to the code must leave their layer alone.
@@ -36,6 +38,8 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation --editable /opt/sa
 
 # An id from --user has no entry in /etc/passwd, so nothing may have to look up its name or home.
 ENV HOME=/home/samestep USER=samestep NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001
 WORKDIR /job
 # tini passes signals on, and collects the processes that a killed rank leaves.

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # launch/install_horovod.sh [cpu|nccl]: builds Horovod for the installed torch, and installs it.
-# The default is nccl where torch sees a GPU. The wheel is cached under $SAMESTEP_CACHE or ~/.cache/samestep.
+# The default is nccl where torch sees a GPU. $CXX chooses the compiler. The wheel is cached under
+# $SAMESTEP_CACHE or ~/.cache/samestep.
 set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/environment.sh"
 
@@ -21,6 +22,8 @@ configure_for_nccl() {
     nvcc=$(command -v "${CUDA_HOME:+$CUDA_HOME/bin/}nvcc") || fail "an NCCL build needs nvcc: set CUDA_HOME"
     export CUDA_HOME=${CUDA_HOME:-$(dirname "$(dirname "$(readlink -f "$nvcc")")")}
     export HOROVOD_CUDA_HOME=$CUDA_HOME HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_NCCL_LINK=SHARED
+    # Its kernels ask for C++11, in which nvcc can't read the headers of GCC 14 or CUDA 13.
+    sed -i -E 's/(CMAKE_CUDA_STANDARD) [0-9]+/\1 17/' horovod/common/ops/cuda/CMakeLists.txt
     nccl=$(ask 'torch.__path__[0]')/../nvidia/nccl
     if [[ -z ${HOROVOD_NCCL_HOME:-} && -d $nccl ]]; then
         # The NCCL that pip installed for torch lacks the unversioned name that the linker asks for.
@@ -32,7 +35,7 @@ configure_for_nccl() {
 }
 
 build() {
-    command -v g++ >/dev/null || fail "building Horovod needs g++ and make"
+    command -v "$compiler" >/dev/null || fail "building Horovod needs $compiler and make"
     echo "Building Horovod $version for $target. This takes about five CPU-minutes, once." >&2
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
@@ -50,6 +53,11 @@ build() {
 
     # The last release asks for C++14, and torch's headers need C++20.
     sed -i -E 's/(CMAKE_CXX_STANDARD) [0-9]+/\1 20/' CMakeLists.txt horovod/torch/CMakeLists.txt
+    # It counts on other standard headers to bring these two along, which they no longer do from GCC 13 on.
+    export CXX=$compiler CXXFLAGS="-include cstdint -include string ${CXXFLAGS:-}"
+    # Its copy of FlatBuffers assigns to constant members, which GCC 14 refuses even in an unused template.
+    sed -i 's/pointer const data_;/pointer data_;/; s/const size_type count_;/size_type count_;/' \
+        third_party/flatbuffers/include/flatbuffers/stl_emulation.h
     # The time goes into Gloo and NCCL, so more optimisation would only slow the build.
     sed -i '1a set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O1 -DNDEBUG" CACHE STRING "")' CMakeLists.txt
     # One of its connections ignores the chosen interface and goes by the host's name, so it crashes where
@@ -66,6 +74,7 @@ build() {
 }
 
 use_environment
+compiler=${CXX:-g++}
 python=$(command -v "$python")
 [[ $python == /* ]] || python=$PWD/$python
 target=${1:-$(ask '"nccl" if torch.cuda.is_available() else "cpu"')}
@@ -77,7 +86,7 @@ fi
 # Horovod compiles for the vector instructions of the machine that builds it.
 instructions=$(grep -m1 -owE 'avx|f16c|fma' /proc/cpuinfo | sort -u || true)
 key=$(echo "$("$python" -V) $(ask torch.__version__) $(uname -m) $instructions ${HOROVOD_BUILD_CUDA_CC_LIST:-}" \
-    "$(cat "$root/launch/install_horovod.sh")" | sha256sum | cut -c1-16)
+    "${CXX:-}" "$(cat "$root/launch/install_horovod.sh")" | sha256sum | cut -c1-16)
 wheels=$(realpath -m "${SAMESTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/samestep}/horovod-$target-$key")
 
 compgen -G "$wheels/horovod-*.whl" >/dev/null || (build)

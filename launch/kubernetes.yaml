@@ -42,6 +42,8 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
+        # Else each start of a pod changes the owner of every file in the volume, data sets included.
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: train
           image: samestep:latest
@@ -49,6 +51,7 @@ spec:
             - bert
             - --data=/storage/data/SST-2
             - --out=/storage/runs/sst-2
+            - --device=cuda
             - --nnodes=2
             - --node-rank=$(NODE_RANK)
             - --master-addr=samestep-0.samestep

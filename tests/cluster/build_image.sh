@@ -21,4 +21,4 @@ if ! buildah inspect --type image localhost/samestep-base >/dev/null 2>&1; then
         --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
     buildah commit --quiet --rm "$container" localhost/samestep-base
 fi
-buildah bud --pull-never --build-arg BASE=localhost/samestep-base --tag localhost/samestep "$@" .
+buildah bud --layers --pull-never --build-arg BASE=localhost/samestep-base --tag localhost/samestep "$@" .

@@ -27,6 +27,17 @@ def image():
     run("buildah", "rm", container)
 
 
+def test_nccl_finds_infiniband_and_torch_the_driver_that_gke_mounts(image, tmp_path):
+    config, container = image
+    assert any(line.startswith("LD_LIBRARY_PATH=/") for line in config["Env"]), "an empty entry means /job"
+    (tmp_path / "driver.c").write_text("")
+    run("gcc", "-shared", "-o", tmp_path / "libcuda.so.1", tmp_path / "driver.c")
+    tmp_path.chmod(0o755)
+    loading = "import ctypes; [*map(ctypes.CDLL, ['libibverbs.so.1', 'libmlx5.so.1', 'libcuda.so.1'])]"
+    inside = ["--isolation=chroot", f"--volume={tmp_path}:/usr/local/nvidia/lib64", container, "--"]
+    run(*without_network("buildah", "run", *inside, "python", "-c", loading))
+
+
 def test_a_recipe_runs_stops_and_resumes_as_any_user(image, started, encoder, tmp_path):
     config, container = image
     assert config["User"] == "10001" and config["Entrypoint"][-1].endswith("launch/train.sh")
