@@ -1,14 +1,20 @@
 """`--gpu-decode`: the loader only reads files, and nvJPEG decodes them where they are trained on."""
 
+import importlib
 import random
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
+import numpy as np
+import simplejpeg
 import torch
 from torch import Tensor
 
 from common.data import seed_generators
 from common.data.seeding import generators_restored
+from common.errors import InputError
 from recipes.imagenet.decoding import decode
 from recipes.imagenet.fast_jpeg import plain_jpeg
 from recipes.imagenet.phases import Crop
@@ -47,17 +53,41 @@ def decode_batch(rows: list[Undecoded], view: TrainingView, device: torch.device
     return stack(views)
 
 
-def _plain_jpegs(rows: list[Undecoded], device: torch.device) -> dict[int, Tensor]:
-    # Imported late: torchvision means to drop it, which should not take the whole recipe along.
-    from torchvision.io import ImageReadMode, decode_jpeg
+@cache
+def decoder_for(device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    """TorchCodec's, or else torchvision's, which is deprecated from 0.29 on.
 
+    Each is tried on an image, since either may be too old, too new, or built without nvJPEG.
+    """
+    sample = _as_tensor(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8)))
+    failures = []
+    for module in ("torchcodec.decoders", "torchvision.io"):
+        try:
+            decoder = partial(importlib.import_module(module).decode_jpeg, mode="RGB", device=device)
+            decoder([sample])
+        except (ImportError, AttributeError, OSError, RuntimeError) as error:
+            failures.append(f"\n  {module}: " + str(error).strip().partition("\n")[0])
+        else:
+            return decoder
+    raise InputError(
+        f"--gpu-decode has no JPEG decoder for {device.type}. Install the gpu-decode extra, which is"
+        " `pip install 'torchcodec>=0.16'`, in a build for this torch and CUDA." + "".join(failures)
+    )
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _plain_jpegs(rows: list[Undecoded], device: torch.device) -> dict[int, Tensor]:
+    decoder = decoder_for(device)
     plain = [place for place, row in enumerate(rows) if plain_jpeg(row.data)]
-    encoded = [torch.frombuffer(bytearray(rows[place].data), dtype=torch.uint8) for place in plain]
+    encoded = [_as_tensor(rows[place].data) for place in plain]
     if device.type == "cuda":
         # nvJPEG writes from a stream of its own, into memory that queued kernels may still be using.
         torch.cuda.current_stream(device).synchronize()
     try:
-        return dict(zip(plain, decode_jpeg(encoded, ImageReadMode.RGB, device), strict=True)) if plain else {}
+        return dict(zip(plain, decoder(encoded), strict=True)) if plain else {}
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # One file that nvJPEG refuses fails them all.

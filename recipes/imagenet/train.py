@@ -25,6 +25,8 @@ from recipes.imagenet.sync_bn import synchronise_norms
 def main(config: Config, world: World) -> None:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
     metric = choose_metric(config.metric, "accuracy", METRICS)
+    if config.gpu_decode:
+        gpu_jpeg.decoder_for(world.device)  # So that a missing one is named before the images are read.
     is_noise = config.data and str(config.data) == "synthetic" and not config.data.exists()
     corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config)
     classes, scored = (corpus.classes, corpus.scored) if corpus else (synthetic.CLASSES, {})

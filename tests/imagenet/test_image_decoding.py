@@ -1,4 +1,5 @@
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 from torchvision import transforms
 
 from common.data import seed_generators
+from common.errors import InputError
 from recipes.imagenet import gpu_jpeg
 from recipes.imagenet.card import Card
 from recipes.imagenet.config import laptop, v2
@@ -146,8 +148,34 @@ def test_mixed_targets_are_the_shares_of_the_pixels(alphas):
     assert max(foreign) > 0.3
 
 
+@pytest.fixture
+def only_decoder(monkeypatch):
+    """Leaves one library's JPEG decoder installed, or none."""
+
+    def only_decoder(kept):
+        if kept and not hasattr(pytest.importorskip(kept), "decode_jpeg"):
+            pytest.skip(f"this {kept} has no JPEG decoder")
+        if kept != "torchcodec.decoders":
+            monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+        if kept != "torchvision.io":
+            monkeypatch.delattr("torchvision.io.decode_jpeg", raising=False)
+
+    gpu_jpeg.decoder_for.cache_clear()
+    yield only_decoder
+    gpu_jpeg.decoder_for.cache_clear()
+
+
+def test_without_a_decoder_for_the_device_the_error_says_what_to_install(only_decoder):
+    only_decoder(None)
+    with pytest.raises(InputError, match=r"pip install 'torchcodec>=0\.16'"):
+        gpu_jpeg.decoder_for(torch.device("cpu"))
+
+
+@pytest.mark.filterwarnings("error:--gpu-decode failed")
+@pytest.mark.parametrize("library", ["torchcodec.decoders", "torchvision.io"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_decoding_on_the_device_gives_each_row_its_own_augmentation(device):
+def test_decoding_on_the_device_gives_each_row_its_own_augmentation(device, library, only_decoder):
+    only_decoder(library)
     view = TrainingView(laptop(), CARD)
     rows = [gpu_jpeg.Undecoded(data, Crop(48, 0.3), seed) for seed, (data, _) in enumerate(KINDS.values())]
     batch = gpu_jpeg.decode_batch(rows, view, torch.device(device)).cpu()
