@@ -11,6 +11,7 @@ import tomli_w
 from common.errors import InputError, suggest
 from common.files.atomic import write_text
 from common.files.text import read_text
+from common.setting_types import is_by_hardware
 from common.settings import Settings
 
 # TOML has no null. The command line spells it this way too.
@@ -20,6 +21,8 @@ _NONE = "None"
 def write_config(path: Path, settings: Settings) -> None:
     """Writes every lasting setting, the unset ones too, so that no preset can fill them in."""
     values = {name: _in_toml(value) for name, value in settings.lasting().items()}
+    if is_by_hardware(settings.workers):
+        del values["workers"]  # Another machine has other cores.
     write_text(path, tomli_w.dumps(values))
 
 
@@ -38,7 +41,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
-    names = [field.name for field in fields(kind) if field.name not in ("config", "fork")]
+    names = [field.name for field in fields(kind) if field.name not in ("config", "fork", "run_defaults")]
     values = {}
     for key, value in read_toml(path).items():
         name = key.replace("-", "_")
@@ -54,6 +57,8 @@ def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
 
 def checked(kind: type, name: str, value: Any, where: str) -> Any:
     """The value as the setting's type, and within its bounds."""
+    if is_by_hardware(value):
+        return value
     try:
         return msgspec.convert(
             value,

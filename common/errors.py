@@ -28,6 +28,14 @@ class InputError(Ending):
     status = 2
 
 
+class RankCannotStart(InputError):
+    """A fault of one rank's machine, which rank 0 need not share, and so may not report."""
+
+
+class NothingToResume(InputError):
+    """`--resume-only` found no run with these settings and data."""
+
+
 class Planned(Ending):
     """The caches are built and the plan is printed, which was all that was asked."""
 

@@ -4,12 +4,26 @@ Importing torch makes a million objects that live for good, and each full collec
 """
 
 import gc
+import importlib
+
+from common.errors import InputError
 
 _USUAL = gc.get_threshold()
 
 
 def begin() -> None:
     gc.set_threshold(1_000_000)
+
+
+def load_torch() -> None:
+    """A missing CUDA library fails the import itself."""
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError, ValueError) as error:
+        raise InputError(
+            f"torch can't be loaded: {error}. Take other CUDA versions out of LD_LIBRARY_PATH, or get torch's"
+            " own libraries back with `pip install --force-reinstall torch torchvision`."
+        ) from None
 
 
 def end() -> None:

@@ -44,6 +44,13 @@ def slurm_tasks_by_node() -> list[int]:
     return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
 
 
+def slurm_binds_gpus() -> bool:
+    """Whether each task is given GPUs of its own. Asking for GPUs by the task implies that."""
+    binding = os.environ.get("SLURM_GPU_BIND") or os.environ.get("SLURM_TRES_BIND", "").partition("gpu:")[2]
+    by_task = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    return "none" not in binding if binding else by_task
+
+
 def slurm_master() -> tuple[str, int]:
     """The step's first node, and a port of the job's own, unless MASTER_ADDR or MASTER_PORT say otherwise."""
     # `gpu[03-05,9],big` begins with gpu03. A container has no scontrol to ask.

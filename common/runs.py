@@ -16,6 +16,13 @@ T = TypeVar("T")
 
 FORMAT = 1
 RUN_RECORD, MODEL_RECORD, FORK_RECORD = "run.json", "samestep.json", "fork.json"
+RUNS = Path("runs")
+"""Where a run goes without --out."""
+
+
+def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As they come back from a record, with lists for tuples."""
+    return dict(json.loads(msgspec.json.encode(settings, enc_hook=str)))
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -43,6 +50,14 @@ def read_typed_record(path: Path, kind: type[T]) -> T:
         return msgspec.convert(read_record(path), kind)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is damaged: {error}") from None
+
+
+def holds_work(run: Path) -> bool:
+    """Whether the folder has anything that a new run in its place would lose."""
+    try:
+        return any(any(run.glob(name)) for name in ("results.json", "checkpoints/step-*", "best"))
+    except OSError:
+        return False
 
 
 def model_folder(run: Path) -> Path:

@@ -1,7 +1,7 @@
 """The types of settings. They say which values fit, and whether a resume may change them."""
 
 import re
-from typing import Annotated, TypeVar
+from typing import Annotated, TypeVar, cast
 
 from msgspec import Meta
 
@@ -17,6 +17,28 @@ Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class _TextByHardware(str):
+    pass
+
+
+class _NumberByHardware(int):
+    # tyro caches a default's type under the default's hash, and would take this for another setting's 0.
+    __hash__ = object.__hash__
+
+
+def by_hardware(value: _T) -> _T:
+    """Marks a default that the command replaces with one that suits the hardware.
+
+    To any other code it is the plain text or number, so settings that a program makes need no resolving.
+    """
+    return cast(_T, _NumberByHardware(value) if isinstance(value, int) else _TextByHardware(value))
+
+
+def is_by_hardware(value: object) -> bool:
+    """False for a value that a preset, a file or a flag has given, even if it equals the default."""
+    return isinstance(value, _TextByHardware | _NumberByHardware)
 
 
 def seconds(duration: str, name: str = "--time-limit", least: float = 0) -> float:

@@ -1,16 +1,20 @@
 """The settings that all recipes share. A field's type says whether a resume may change it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
+import tyro
 from msgspec import Meta
 
 from common.errors import InputError
 from common.launch_settings import Launch
 from common.runs import check_outside_runs, check_scores_folder
-from common.setting_types import Amount, Count, Fraction, Free, Once, Whole, seconds
+from common.setting_types import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds
+
+# In --help, the setting's own description says what the default is.
+_DESCRIBED = tyro.conf.arg(help_behavior_hint="")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,14 +23,15 @@ class Machine(Launch):
 
     device: Once[Literal["auto", "cpu", "cuda"]] = "auto"
     """auto is CUDA where there is a GPU."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """Of the forward pass; weights stay fp32. fp16 trains with loss scaling."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], _DESCRIBED] = by_hardware("fp32")
+    """Of the forward pass; weights stay fp32, and fp16 scales the loss. Default: the preset's, else bf16 on
+    GPUs that have it, else fp32. A resume keeps its run's."""
     tf32: bool = False
-    """On CUDA, round the factors of fp32 matrix products to 10 bits, as torch does for convolutions."""
+    """On CUDA, stay in fp32, but round the factors of matrix products to 10 bits, as cuDNN does anyway."""
     threads: Free[Count | None] = None
     """For each process. Default: its share of the cores or of a container's quota, or 1 with --exact."""
-    workers: Free[Whole] = 0
-    """Loader processes for each rank."""
+    workers: Annotated[Free[Whole], _DESCRIBED] = by_hardware(0)
+    """Loader processes for each rank. Default: on a GPU, the rank's cores less one, up to 16; else none."""
     device_batch: Free[Count | None] = None
     """The most rows that one device computes at a time."""
     device_tokens: Free[Count | None] = None
@@ -180,6 +185,10 @@ class Settings(Machine):
     """Record each step's rows in trace.jsonl."""
     wandb: Free[str | None] = None
     """Also log to this Weights & Biases PROJECT or ENTITY/PROJECT."""
+    profile: Once[bool] = False
+    """Write a torch.profiler trace of three early steps to profile.json in the run folder."""
+    resume_only: Once[bool] = False
+    """Fail instead of starting a new run if there is none to resume."""
     plan_only: Once[bool] = False
     """Fetch the model, build the caches and print the plan, as `samestep prepare` does."""
     rows_of: Once[Count | None] = None
@@ -188,6 +197,9 @@ class Settings(Machine):
     """Save and exit with 75 after this step."""
     time_limit: Once[str | None] = None
     """Save and exit with 75 after this time: seconds, or 45m, 12h, 2d, or H:MM:SS."""
+
+    run_defaults: Once[tyro.conf.Suppress[dict[str, Any] | None]] = field(default=None, compare=False)
+    """Not a flag: what the preset and the hardware gave, for the run to record. See cli/resuming.py."""
 
     def check(self) -> None:
         super().check()

@@ -10,11 +10,12 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from threading import Thread
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -42,6 +43,12 @@ CPU = World(torch.device("cpu"))
 TOY = [sys.executable, "-m", "toy.train"]
 EXACT = ["--exact", "--micro-batches", 4]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+# With SAMESTEP_REHEARSE set, the tests for a GPU run on the CPU.
+DEVICE = "cpu" if os.environ.get("SAMESTEP_REHEARSE") else "cuda"
+on_the_device = [needs_cuda] if DEVICE == "cuda" else []
+_GIVEN_PATH = [
+    Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+]
 
 # Ranks are forked from a server that has done the slow imports, so that one starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -60,7 +67,7 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def on_ranks(size, function, *arguments):
+def on_ranks(size, function, *arguments, seconds=180):
     """Each rank's `function(*arguments, world)`, from `size` processes joined by Gloo."""
     with tempfile.TemporaryDirectory() as folder:
         pools = [ProcessPoolExecutor(1, _CONTEXT) for _ in range(size)]
@@ -69,7 +76,7 @@ def on_ranks(size, function, *arguments):
                 pool.submit(_as_rank, rank, size, folder, function, arguments)
                 for rank, pool in enumerate(pools)
             ]
-            return [future.result(timeout=180) for future in futures]
+            return [future.result(timeout=seconds) for future in futures]
         finally:
             for pool in pools:
                 for process in list(pool._processes.values()):
@@ -107,13 +114,18 @@ def without_network(*command):
     )
 
 
+def python_path(*folders):
+    """These come first. What the tests themselves were given stays, since dependencies may lie there."""
+    return os.pathsep.join(map(str, [*folders, *_GIVEN_PATH]))
+
+
 def start(*command, gpu=False, env=None, **options):
     """Starts a command with the toy recipe importable, in a process group of its own."""
     if "horovod" in command:  # Its rendezvous server listens on every interface.
         command = without_network(*command)
     environment = os.environ | {
         "SAMESTEP_PYTHON": sys.executable,
-        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}",
+        "PYTHONPATH": python_path(ROOT, ROOT / "tests"),
     }
     environment |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
@@ -224,6 +236,26 @@ def train_recipe(recipe, flags, world=None):
         importlib.import_module(f"{package}.train").main(settings, world or CPU)
     except Stopped:
         return False
+    return True
+
+
+def run_command(recipe, flags, world=None, hardware=None):
+    """Like `train_recipe`, but as the command does it: with the defaults of a `hardware` or a stored run."""
+    from common.cli import calling
+    from common.cli.options import read_command
+    from common.cli.rank import Job
+    from common.cli.recipes import package_of
+    from common.errors import Stopped
+    from common.training import hardware as machine
+
+    package, flags = "toy" if recipe == "toy" else package_of(recipe), list(map(str, flags))
+    job = Job(package, "train", "main", (), read_command(package, flags), [], flags)
+    # No GPU is needed to describe one.
+    with patch.object(machine, "describe", lambda _: hardware) if hardware else nullcontext():
+        try:
+            calling.call(importlib.import_module(f"{package}.train").main, job, world or CPU)
+        except Stopped:
+            return False
     return True
 
 

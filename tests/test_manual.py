@@ -8,7 +8,7 @@ import pytest
 
 from common.cli import recipes
 from common.cli.options import parse_plain_flags, recipe_of, training_settings
-from support import ROOT, results, run
+from support import ROOT, python_path, results, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("recipes/*/README.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -62,6 +62,8 @@ def test_the_readmes_first_steps_run_from_an_installed_copy(tmp_path):
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, f"git+{source.as_uri()}")
     steps = [words for words in commands_in(ROOT / "README.md") if "digits" in " ".join(words)]
     assert {"new", "train", "rows", "compare"} <= {words[0] for words in steps}
-    outputs = [run(site / "bin/samestep", *words, cwd=work, env={"PYTHONPATH": str(site)}) for words in steps]
+    outputs = [
+        run(site / "bin/samestep", *words, cwd=work, env={"PYTHONPATH": python_path(site)}) for words in steps
+    ]
     assert "the same, to the bit" in "".join(outputs)
     assert results(work / "runs/digits")["eval"]["accuracy"] > 0.9

@@ -78,10 +78,10 @@ def _run(arguments: list[str]) -> int:
 def _train(package: str, flags: list[str]) -> int:
     # Imported late, like the others below, so that --help is instant.
     from common.cli.launch import Job, start
-    from common.cli.options import training_settings
+    from common.cli.options import read_command
 
-    settings = training_settings(package, flags)
-    return start(Job(package, "train", "main", (), settings, [f"{package}.train", *flags]))
+    settings = read_command(package, flags)
+    return start(Job(package, "train", "main", (), settings, [f"{package}.train", *flags], flags))
 
 
 def _pack(package: str, flags: list[str]) -> int:
@@ -169,16 +169,20 @@ def _new(flags: list[str]) -> int:
 
 
 def _doctor(flags: list[str]) -> int:
-    from common import launched
+    from common import imports, launched
     from common.cli.launch import Job, start
     from common.cli.options import parse_flags
     from common.settings import Machine
 
     machine = parse_flags(Machine, flags, "samestep doctor")
     if not launched.starter() and not machine.dry_run:
+        imports.load_torch()
         from common.cli.doctor import describe
+        from common.world import choose_device
 
         print(describe(machine), flush=True)
+        if machine.device != "cpu":
+            choose_device(machine.device)
         if not machine.nproc and machine.chosen_launcher == "auto" and machine.nodes[1] == 1:
             return 0
     return start(Job("common.cli", "doctor", "all_reduce", (), machine, ["common.cli", "doctor", *flags]))

@@ -17,7 +17,7 @@ from common.errors import RunFailed
 from common.files.cache import cache_folder
 from common.settings import Machine
 from common.training.shared_memory import SHARED_MEMORY
-from common.world import World
+from common.world import World, gpus
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +26,13 @@ _VALUES = 2**22
 
 
 def describe(machine: Machine) -> str:
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     backends = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()}
     shared = shutil.disk_usage(SHARED_MEMORY) if SHARED_MEMORY.exists() else None
     lines = {
         "python": f"{platform.python_version()} at {sys.executable}",
         "versions": ", ".join(f"{name} {_version(name) or 'missing'}" for name in _PACKAGES),
         "cores": allowed_cores(),
-        "GPUs": ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus) or "none",
+        "GPUs": _gpus(),
         "CUDA": f"torch is built for {torch.version.cuda or 'CPU only'}",
         "backends": ", ".join(name for name, available in backends.items() if available),
         "shared memory": f"{shared.free / 2**20:,.0f} of {shared.total / 2**20:,.0f} MiB free"
@@ -46,6 +45,13 @@ def describe(machine: Machine) -> str:
         "slurm": shutil.which("sbatch") or "no sbatch on PATH",
     }
     return "\n".join(f"{name:<15}{value}" for name, value in lines.items())
+
+
+def _gpus() -> str:
+    if found := gpus.try_gpu(0):
+        return "not usable" if found.wastes_a_gpu else f"none: {gpus.explain(found)}"
+    cards = map(torch.cuda.get_device_properties, range(gpus.count()))
+    return ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
 
 
 def _version(package: str) -> str | None:

@@ -46,6 +46,7 @@ def start(job: Job) -> int:
         if starter == "srun":
             interfaces = network.interface_variables(machine.interface, launched.slurm_master()[0])
             os.environ.update(_unless_set(interfaces | _QUIET, machine))
+            _warn_of_isolated_gpus(machine)
         return run_rank(job)
 
     with tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as scratch:
@@ -93,6 +94,17 @@ def _forget_stale_variables(machine: Machine) -> None:
         )
     for name in (*_RANK_VARIABLES, launched.STORE_VARIABLE):
         os.environ.pop(name, None)
+
+
+def _warn_of_isolated_gpus(machine: Machine) -> None:
+    """Before NCCL starts, since its own error, "invalid device ordinal", names no cause."""
+    shares_a_node = max(launched.slurm_tasks_by_node()) > 1
+    if launched.slurm_binds_gpus() and shares_a_node and machine.device != "cpu" and launched.rank() == 0:
+        print(
+            "warning: with --gpus-per-task or --gpu-bind, Slurm may hide a node's other GPUs from each task,"
+            " and NCCL then fails or is slow. Ask for them with --gpus-per-node instead.",
+            file=sys.stderr,
+        )
 
 
 def _resolved(machine: Machine, in_slurm_step: bool) -> Machine:
@@ -154,4 +166,6 @@ def _count_gpus(machine: Machine) -> int:
     if machine.device == "cpu" or not has_driver or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return 0
     asked = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(asked, check=True, stdout=subprocess.PIPE).stdout.split()[-1])
+    answer = subprocess.run(asked, capture_output=True)
+    # Where torch fails, one process starts, and says why.
+    return 0 if answer.returncode else int(answer.stdout.split()[-1])

@@ -4,6 +4,7 @@ import argparse
 import importlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +12,11 @@ import tyro
 
 from common import launched
 from common.cli import accelerate_config
+from common.cli.resuming import Defaults, earlier_defaults
 from common.config_file import checked, read_config
 from common.errors import InputError, suggest
 from common.runs import RUN_RECORD, read_record
+from common.setting_types import is_by_hardware
 from common.settings import Machine, PackSettings, Recipe, Settings, flag
 
 M = TypeVar("M", bound=Machine)
@@ -26,6 +29,14 @@ def recipe_of(package: str) -> Recipe:
 
 
 def training_settings(package: str, flags: list[str]) -> Settings:
+    """What the flags say, on top of the defaults of a stored run that they fit, or else of today's."""
+    today = read_command(package, flags)
+    earlier = earlier_defaults(package, today, partial(read_command, package, flags), today)
+    return read_command(package, flags, earlier[0]) if earlier else today
+
+
+def read_command(package: str, flags: list[str], defaults: Defaults | None = None) -> Settings:
+    """What the flags say on top of today's preset, or of the `defaults` that a run has recorded."""
     recipe = recipe_of(package)
     kind = type(recipe.presets[recipe.standard]())
     given = _peek(
@@ -43,11 +54,22 @@ def training_settings(package: str, flags: list[str]) -> Settings:
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
     if preset not in recipe.presets:
         raise InputError(f"there is no preset {preset!r}. {suggest(preset, recipe.presets)}")
-    settings = replace(recipe.presets[preset](), preset=preset, **_accelerates_defaults(kind, flags, stated))
+    settings = replace(recipe.presets[preset](), preset=preset)
+    if defaults:
+        settings = _from_defaults(type(settings), defaults)
+    beneath = {name: value for name, value in settings.lasting().items() if not is_by_hardware(value)}
+    settings = replace(settings, **_accelerates_defaults(kind, flags, stated))
     for source, layer in layers.items():
         settings = replace(_without_alternatives(settings, layer, source), **layer)
     settings = _without_alternatives(settings, given, "the flags")
-    return parse_flags(kind, flags, f"samestep train {package.rpartition('.')[2]}", settings)
+    settings = parse_flags(kind, flags, f"samestep train {package.rpartition('.')[2]}", settings)
+    return replace(settings, run_defaults=beneath)
+
+
+def _from_defaults(kind: type[Settings], defaults: Defaults) -> Settings:
+    """A setting that is newer than the run gets its field's default, with which runs are as they were."""
+    names = [name for name in defaults if name in kind.__dataclass_fields__]
+    return kind(**{name: checked(kind, name, defaults[name], flag(name)) for name in names})
 
 
 def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None = None) -> M:

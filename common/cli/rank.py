@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from common import imports, launched, logs, stopping
 from common.cli import link
-from common.errors import Ending, OutOfMemory, Planned, RunFailed, Stopped
+from common.errors import Ending, OutOfMemory, Planned, RankCannotStart, RunFailed, Stopped
 from common.setting_types import seconds
 from common.settings import Machine, Settings
 
@@ -35,6 +35,8 @@ class Job:
     settings: Machine
     module_and_flags: list[str]
     """What follows `python -m` to start this job again."""
+    training_flags: list[str] | None = None
+    """What `settings` were read from, to be read again for a run that began under other defaults."""
 
 
 def run_rank(job: Job) -> int:
@@ -49,6 +51,8 @@ def run_rank(job: Job) -> int:
         raise RunFailed(f"rank {launched.rank()} can't reach the command that started it: {error}") from None
 
     imports.begin()
+    imports.load_torch()
+    from common.cli.calling import call
     from common.training.hardware import configure
     from common.world import join
     from common.world.watchdog import Watchdog
@@ -68,7 +72,7 @@ def run_rank(job: Job) -> int:
             importlib.import_module("torch._dynamo")  # The optimiser would, later.
         imports.end()
         try:
-            function(*job.arguments, job.settings, world)
+            call(function, job, world)
         except (Stopped, Planned) as orderly:
             ending = orderly
         watchdog.stop()
@@ -87,7 +91,8 @@ def report(ending: Ending, world: "World | None" = None, restarts: bool = False)
     message = str(ending) if orderly else f"error: {ending}"
     # A supervisor picks one message for its node, but Slurm puts all nodes' into one file.
     one_log = not link.is_supervised() or (launched.in_slurm_step() and ending.status != RunFailed.status)
-    if launched.rank() != 0 and one_log and (orderly or _rank_0_has_spoken(world)):
+    may_be_shared = not isinstance(ending, RankCannotStart)
+    if launched.rank() != 0 and one_log and may_be_shared and (orderly or _rank_0_has_spoken(world)):
         message = ""
     told = link.tell(ending.status, message)
     if message and not told:

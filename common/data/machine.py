@@ -36,7 +36,9 @@ def allowed_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 def cores_per_rank(ranks: int) -> int:
     """Where no launcher says how many of the `ranks` share this node, all are taken to."""
     here = next((int(os.environ[name]) for name in _RANKS_ON_NODE if name in os.environ), None)
-    if here is None and "SLURM_CPUS_PER_TASK" in os.environ:
+    # A Slurm task that is a rank itself has its cores to itself, and may see no others.
+    is_a_task = here is None or os.environ.get("SLURM_STEP_NUM_TASKS") == str(ranks)
+    if is_a_task and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(allowed_cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, allowed_cores() // (here or min(ranks, torch.cuda.device_count() or ranks)))
 

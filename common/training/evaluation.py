@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -15,20 +15,24 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from common import stopping
-from common.data import Draws, seed_generators
+from common.data import Draws, ShareLoader, seed_generators
 from common.data.batching import fill_batches
 from common.data.checks import checked_lengths
 from common.data.machine import to_device
 from common.data.shares import Collate, Indexable
 from common.files.atomic import write_json, write_json_lines, write_text
+from common.setting_types import by_hardware, is_by_hardware
 from common.settings import Machine
 from common.training import out_of_memory
 from common.training.hardware import autocast, loader_for
+from common.training.shared_memory import with_workers_that_fit
 from common.world import World
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_BATCHES_A_WORKER = 4
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,14 @@ def predict_rows(
         min(machine.eval_batch, machine.device_batch or machine.eval_batch),
         machine.device_tokens,
     )
-    loader = loader_for(dataset, collate, None, machine, world.device)
+    parts = list(islice(batches, world.rank, None, world.size))
+    if is_by_hardware(machine.workers):
+        # Workers start anew for each evaluation, which a few batches don't repay.
+        workers = by_hardware(min(machine.workers, len(parts) // _BATCHES_A_WORKER))
+        sample = ShareLoader(dataset, collate, 0, train=False).batches(parts[:1])
+        machine = with_workers_that_fit(replace(machine, workers=workers), lambda: next(sample).batch, world)
     mine: dict[int, T] = {}
-    loaded = loader.batches(islice(batches, world.rank, None, world.size))
+    loaded = loader_for(dataset, collate, None, machine, world.device).batches(parts)
     with torch.no_grad(), evaluating(model), world.pulse.watched(), closing(loaded):
         for draws, batch, noise_seed in loaded:
             if stopping.interrupts():

@@ -1,16 +1,40 @@
-"""Process-wide torch settings, and a loader that suits the machine."""
+"""What the machine offers, process-wide torch settings, and a loader that suits the machine."""
 
+import logging
 import os
 
 import torch
 
 from common import stopping
 from common.data import ShareLoader
-from common.data.machine import allowed_cores, cores_per_rank, visible_cores
+from common.data.machine import allowed_cores, auto_workers, cores_per_rank, visible_cores
 from common.data.shares import Collate, Indexable
 from common.settings import Machine
+from common.training.hardware_defaults import Gpu, Hardware, precision_advice
+from common.world import World
+
+log = logging.getLogger(__name__)
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def describe(world: World) -> Hardware:
+    """Every rank calls this, since a job has one precision, which all its GPUs must support."""
+    gpu = None
+    if world.device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        card = torch.cuda.get_device_properties(world.device)
+        gpu = Gpu(card.name, has_bf16, has_tensor_cores=card.major >= 7)
+    return Hardware(tuple(dict.fromkeys(filter(None, world.gather(gpu)))), auto_workers(world.size))
+
+
+def announce(machine: Machine, hardware: Hardware) -> None:
+    """Logs the GPUs, and what another precision would gain on them."""
+    if hardware.gpus:
+        names = ", ".join(gpu.name for gpu in hardware.gpus)
+        log.info("GPUs: %s; loader workers for each: %d", names, machine.workers)
+    if advice := precision_advice(machine, hardware):
+        log.info("%s", advice)
 
 
 def configure(threads: int | None, exact: bool, tf32: bool = False) -> None:

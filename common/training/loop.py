@@ -1,9 +1,10 @@
 """The one training loop."""
 
 import logging
+import socket
 import time
-from contextlib import ExitStack, closing, suppress
-from functools import partial
+from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,21 @@ from common.data import Cutter, Plan, Share, ShareLoader
 from common.errors import InputError, Planned, RunFailed, Stopped
 from common.settings import Settings
 from common.training import exports, hardware, out_of_memory
-from common.training.copies import copied_ahead
+from common.training.copies import Lookahead, copied_ahead
 from common.training.evaluation import Scores, report_scores, summarise
 from common.training.optimizers import learning_rate, make_optimizer
 from common.training.planning import announce, make_plan, planned_ranks
+from common.training.profiling import profiled
 from common.training.progress import Progress, restore, snapshot
 from common.training.rows import print_rows
 from common.training.run_folder import RunFolder
 from common.training.saver import Saver
-from common.training.shared_memory import check_shared_memory
+from common.training.shared_memory import check_shared_memory, with_workers_that_fit
 from common.training.step import Stepper
+from common.training.stragglers import Stragglers
 from common.training.task import Task
 from common.training.tracking import Tracker
+from common.training.utilisation import unused_ranks_advice
 from common.world import World
 
 log = logging.getLogger(__name__)
@@ -39,6 +43,9 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
 
     Raises Stopped, after saving, when a signal, `stop_at` or `time_limit` asks for it.
     """
+    run = RunFolder(task.recipe, settings, task.inputs)
+    if settings.resume_only:
+        world.on_main(run.check_resumable)
     if task.validation is None and settings.patience:
         raise InputError("--patience needs validation data; a test set chooses nothing")
     if task.validation is None and settings.eval_every:  # A preset may have set it.
@@ -49,9 +56,9 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         raise Planned
     if settings.plan_only:
         announce(plan, cutter, in_full=True)
+        _warn_of_unused_ranks(plan, cutter, task, on_gpus=True)
         steps = Progress().with_length(settings, plan).total
         raise Planned(f"ready to train {steps} steps, with no need of a network")
-    run = RunFolder(task.recipe, settings, task.inputs)
     run.check_ranks_agree(world)
     run.path = world.from_main(run.path)
     if world.on_main(run.is_finished):
@@ -63,14 +70,20 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         if world.is_main:
             stack.enter_context(logs.also_to(run.path / "train.log"))
         log.info("run folder %s; %s in %s; %s", run.path, world.device.type, settings.precision, world.engine)
+        first_batch = cache(partial(_first_batch, task, plan, cutter))
+        settings = with_workers_that_fit(settings, first_batch, world)
+        hardware.announce(settings, hardware.describe(world))
         announce(plan, cutter)
-        check_shared_memory(partial(_first_batch, task, plan, cutter), settings.workers, world)
+        _warn_of_unused_ranks(plan, cutter, task, on_gpus=world.device.type == "cuda")
+        check_shared_memory(first_batch, settings.workers, world)
 
         model.to(world.device)
         stepper = Stepper(model, make_optimizer(model, settings), task.objective, settings, world)
         progress, origin = restore(run.path, stepper, plan)
         tracker = stack.enter_context(
-            closing(Tracker(run.path, origin, progress.step, progress.total, settings, world))
+            closing(
+                Tracker(run.path, origin, progress.step, progress.total, settings, world, task.length_unit)
+            )
         )
         saver = stack.enter_context(
             closing(Saver(run.path / "checkpoints", settings.keep, tracker.make_durable))
@@ -91,6 +104,11 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
                 f"stopped while scoring the final model. The same command finishes {run.path}."
             ) from None
     return run.path
+
+
+def _warn_of_unused_ranks(plan: Plan, cutter: Cutter, task: Task, on_gpus: bool) -> None:
+    if advice := unused_ranks_advice(plan, cutter, on_gpus, task.length_unit):
+        log.warning("%s", advice)
 
 
 def _first_batch(task: Task, plan: Plan, cutter: Cutter) -> Any:
@@ -132,21 +150,31 @@ def _take_steps(
 
     steps = islice(plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step)
     loader = hardware.loader_for(task.dataset, task.collate, settings.seed, settings, world.device)
+    stragglers = Stragglers(world.gather(socket.gethostname()))
+    steps_left = min(progress.total, settings.stop_at or progress.total) - progress.step
+    profiles = settings.profile and world.is_main
     saved_at = step_began = time.monotonic()
-    with closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as shares:
-        for share in copied_ahead(shares, world.device):
+    with (
+        closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as loaded,
+        profiled(folder, steps_left, world.device) if profiles else nullcontext(lambda: None) as mark_step,
+    ):
+        shares = Lookahead(copied_ahead(loaded, world.device))
+        for share in shares:
             waited = time.monotonic() - step_began
             lr = learning_rate(settings, progress.step + 1, progress.total)
             # After a save that failed in the background, the next one raises its error on every rank.
             requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS or saver.failed]
             most_rows = max((len(part.draws) for part in share.micro_batches.values()), default=0)
             with out_of_memory.explained(most_rows, settings.micro_batches, folder):
-                result = stepper.step(share, lr, requests)
+                result = stepper.step(share, lr, requests, shares.load_next)
             stop_requested, save_is_due = result.requests
             progress.advance(plan)
             step = progress.step
             stepper.average.update(step, progress.total)
-            tracker.step(step, len(share.step), time.monotonic() - step_began, waited, result)
+            tokens = 0 if plan.lengths is None else int(plan.lengths[share.step.rows].sum())
+            tracker.step(step, len(share.step), time.monotonic() - step_began, waited, result, tokens)
+            stragglers.step(share.count, result.rank_seconds)
+            mark_step()
             if settings.trace:
                 tracker.trace(step, _consumed_rows(share, world))
 

@@ -92,6 +92,14 @@ def _resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
             before["platform"],
             now["platform"],
         )
+    old, new = (layout["platform"].rpartition(" with torch ")[0] for layout in (before, now))
+    if old != new:
+        # CUDA hands out random numbers by thread, and how many threads a kernel has depends on the card.
+        log.info(
+            "the hardware was %s, and is now %s. The rows stay the same, but dropout masks may differ.",
+            old,
+            new,
+        )
     return progress
 
 

@@ -16,7 +16,11 @@ _CURVES = {
     "loss": "loss",
     "lr": "learning rate",
     "rows_per_second": "rows a second",
+    "tokens_per_second": "tokens a second",
+    "frames_per_second": "frames a second",
     "data_wait": "share of time waiting for data",
+    "rank_wait": "share of time waiting for the slowest rank",
+    "peak_gpu_gib": "peak GPU memory, GiB",
 }
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; }

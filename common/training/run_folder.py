@@ -1,7 +1,6 @@
 """Claims a run folder, and refuses one that holds another run or is in use."""
 
 import fcntl
-import json
 import logging
 import re
 import socket
@@ -12,13 +11,11 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from common.config_file import write_config
-from common.errors import InputError
+from common.errors import InputError, NothingToResume
 from common.files.atomic import recover_folder
 from common.files.digest import digest_files, digest_value
-from common.runs import RUN_RECORD, read_record, write_record
+from common.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record, write_record
 from common.settings import Settings, flag
 from common.training import checkpoints
 from common.world import World
@@ -31,7 +28,7 @@ class RunFolder:
 
     def __init__(self, recipe: str, settings: Settings, inputs: Mapping[str, str]) -> None:
         self._settings = settings
-        self._plain_settings = _plain(settings.defining())
+        self._plain_settings = as_json(settings.defining())
         self._record = {"recipe": recipe, "settings": self._plain_settings, "inputs": dict(inputs)}
         # Whoever edits a recipe of their own wants a new run from the same command.
         if "." not in recipe and (file := getattr(sys.modules.get(recipe), "__file__", None)):
@@ -48,13 +45,13 @@ class RunFolder:
         }
         tag = digest_value([self._record | {"settings": chosen}, fork and read_record(fork / RUN_RECORD)])[:8]
         # The tag alone finds the run, since the data may have moved to a folder of another name.
-        if found := sorted(Path("runs").glob(f"{recipe}-*-{tag}")):
+        if found := sorted(RUNS.glob(f"{recipe}-*-{tag}")):
             return found[0]
         name = re.sub(r"[^\w-]+", "_", data.absolute().name.partition(".")[0]) if data else "demo"
-        return Path("runs") / f"{recipe}-{name}-{tag}"
+        return RUNS / f"{recipe}-{name}-{tag}"
 
     def _defaults(self) -> dict[str, Any]:
-        return _plain(
+        return as_json(
             {field.name: field.default for field in fields(self._settings) if field.default is not MISSING}
         )
 
@@ -72,6 +69,10 @@ class RunFolder:
                     f" rank 0 would train those steps again. Copy it there, or share the folder."
                 )
 
+    def check_resumable(self) -> None:
+        if not holds_work(self.path):
+            raise NothingToResume(f"--resume-only: there is no run to resume in {self.path}")
+
     def is_finished(self) -> bool:
         """Also refuses a folder that isn't this run's. It writes nothing."""
         if not (self.path / RUN_RECORD).exists():
@@ -80,18 +81,18 @@ class RunFolder:
                 raise InputError(f"{self.path} is not a run folder, and not empty. Choose another --out.")
             return False
         changes = self.changes()
-        finished = (self.path / "results.json").exists()
-        holds_work = finished or any(self.path.glob("checkpoints/step-*")) or (self.path / "best").exists()
-        if holds_work and changes:
+        if not holds_work(self.path):
+            return False
+        if changes:
             raise InputError(
                 f"{self.path} holds a run with other data or settings:\n  " + "\n  ".join(changes) + "\n"
                 f"To go on from it with these changes, use --fork {self.path} and a new --out."
             )
-        if holds_work and read_record(self.path / RUN_RECORD).get("code") != self._record.get("code"):
+        if read_record(self.path / RUN_RECORD).get("code") != self._record.get("code"):
             log.warning(
                 "the recipe's code has changed since %s was written. --out starts a new run.", self.path
             )
-        return finished
+        return (self.path / "results.json").exists()
 
     def changes(self) -> list[str]:
         """In the settings and data, since the folder's run began."""
@@ -132,12 +133,16 @@ class RunFolder:
                 log.warning(
                     "%s can't be locked (%s), so start no second job in it", self.path, error.strerror
                 )
-            write_record(self.path / RUN_RECORD, self._record)
+            write_record(self.path / RUN_RECORD, self._record_to_write())
             write_config(self.path / "config.toml", self._settings)
             recover_folder(self.path / "best")
             yield
 
-
-def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As they come back from JSON, with lists for tuples."""
-    return dict(json.loads(msgspec.json.encode(settings, enc_hook=str)))
+    def _record_to_write(self) -> dict[str, Any]:
+        if holds_work(self.path) and (self.path / RUN_RECORD).exists():
+            # The record stays that of the run's start, since the folders of its forks are named after it.
+            code = {name: value for name, value in self._record.items() if name == "code"}
+            return read_record(self.path / RUN_RECORD) | code
+        defaults = self._settings.run_defaults
+        # A program that makes its own settings has no command, and so no defaults beneath one.
+        return self._record | ({"defaults": as_json({"precision": "fp32", **defaults})} if defaults else {})

@@ -1,8 +1,9 @@
 """One optimiser step, with the same gradient however it is spread over ranks."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from common.training.hardware import autocast
 from common.training.loss_scale import LossScale
 from common.training.ordered_sum import OrderedSum
 from common.training.running_stats import RunningStats
+from common.training.stopwatch import Stopwatch
 from common.training.task import Objective
 from common.world import World
 
@@ -31,6 +33,10 @@ class StepResult:
     """Why the weights were left alone."""
     requests: list[bool]
     """For each request given, whether any rank made it."""
+    data_wait: float = field(default=0.0, compare=False)
+    """The seconds for which this rank's device stood idle while the next step was loaded."""
+    rank_seconds: Sequence[float] = field(default=(), compare=False)
+    """With several ranks, how long each took to load and compute its part of the step before this one."""
 
     @property
     def loss(self) -> float:
@@ -69,6 +75,9 @@ class Stepper:
         self._scale = LossScale() if settings.precision == "fp16" else None
         self._bad_steps: list[list[int]] = []
         self._ordered_sum: OrderedSum | None = None
+        self._computing, self._loading = Stopwatch(world.device), Stopwatch(world.device)
+        self._own_seconds = self._data_wait = 0.0
+        self._rank_seconds = torch.zeros(0)
         for tensor in model.state_dict().values():
             agreed = tensor.contiguous()
             world.broadcast(agreed)
@@ -79,8 +88,18 @@ class Stepper:
             self._sums.compile(dynamic=None if objective.steady_shapes else True)
         self._wrapped = self._sums if settings.exact else world.wrap(self._sums)
 
-    def step(self, share: Share, lr: float, requests: Sequence[bool] = ()) -> StepResult:
-        """`requests`, such as to stop, travel with the loss, so that all ranks act on them at one step."""
+    def step(
+        self,
+        share: Share,
+        lr: float,
+        requests: Sequence[bool] = (),
+        load_next: Callable[[], object] | None = None,
+    ) -> StepResult:
+        """Every rank calls this with its share of one step.
+
+        `requests`, such as to stop, travel with the loss, so that all ranks act on them at one step.
+        `load_next` is called once the step's work is queued, so that it runs while the GPU computes.
+        """
         self.optimizer.zero_grad()
         stats_before = self._stats.read()
         reports = self._backward(share, stats_before)
@@ -99,11 +118,23 @@ class Stepper:
         for index, report in reports.items():
             table[index % len(table), len(requests) :] += report
         votes, terms, stats = self.world.sum(table).sum(dim=0).split(widths)
+        outcome = torch.cat([norm[None], terms, votes, self._rank_seconds])
+        if load_next:
+            self._loading.start()
+            load_next()
+            self._loading.stop()
         # The step's one wait for the GPU.
-        scaled_norm, *values = torch.cat([norm[None], terms, votes]).tolist()
+        read = iter(outcome.tolist())
+        scaled_norm = next(read)
+        losses = {name: next(read) for name in names}
+        requested = [next(read) > 0 for _ in requests]
+        rank_seconds = list(read)
+        # This step's data was loaded during the one before.
+        self._own_seconds = self._data_wait + self._computing.take_seconds()
+        self._data_wait = self._loading.take_seconds()
 
         scale = self._scale.value if self._scale else 1.0
-        losses, grad_norm = dict(zip(names, values, strict=False)), scaled_norm / scale
+        grad_norm = scaled_norm / scale
         skipped = self._reason_to_skip(share, reports, sum(losses.values()), grad_norm)
         self._stats.write(stats_before if skipped else stats)
         if not skipped:
@@ -114,7 +145,7 @@ class Stepper:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
-        return StepResult(losses, grad_norm, skipped, [vote > 0 for vote in values[len(names) :]])
+        return StepResult(losses, grad_norm, skipped, requested, self._data_wait, rank_seconds)
 
     def _backward(self, share: Share, stats_before: Tensor) -> dict[int, Tensor]:
         """Leaves the whole step's gradient on every rank. Returns each micro-batch's terms and statistics."""
@@ -123,35 +154,49 @@ class Stepper:
             sum(float(count(part.batch)) for part in mine.values())
             for count in self.objective.counts.values()
         ]
-        totals = world.sum(torch.tensor(counts, dtype=torch.float64).to(world.device, non_blocking=True))
+        # The ranks' times ride along, each in a place of its own, which saves a collective.
+        times = [0.0] * world.size if world.size > 1 else []
+        if times:
+            times[world.rank] = self._own_seconds
+        summed = world.sum(
+            torch.tensor(counts + times, dtype=torch.float64).to(world.device, non_blocking=True)
+        )
+        totals, self._rank_seconds = summed.split([len(counts), len(times)])
         totals = totals.masked_fill(totals == 0, 1)
         scale = self._scale.value if self._scale else 1.0
         reports = {}
 
-        def compute(index: int, module: nn.Module, factor: float, sends: bool = False) -> None:
+        def compute(
+            index: int, module: nn.Module, factor: float, around_backward: AbstractContextManager[None]
+        ) -> None:
             draws, batch, noise_seed = mine[index]
+            if times:
+                self._computing.start()
             self._stats.write(stats_before)
             seed_generators(noise_seed, world.device)
             with autocast(world.device, self.settings.precision):
                 terms = module(to_device(share.on_device.get(index, batch), world.device)) / totals
-            with world.pulse.meeting() if sends else world.pulse.watched():
-                (terms.sum() * factor).backward()
+            loss = terms.sum() * factor
+            if times:
+                self._computing.stop_after_backward(loss)
+            with world.pulse.watched(), around_backward:
+                loss.backward()
             reports[index] = torch.cat([terms.detach(), self._stats.read() * (len(draws) / len(share.step))])
 
         # DDP would wait for ever on a rank without a micro-batch, so such a step goes round it too.
         if self.settings.exact or share.count < world.size:
-            ordered_sum = self._ordered_sum or OrderedSum(self._parameters, world)
+            ordered_sum = self._ordered_sum = self._ordered_sum or OrderedSum(self._parameters, world)
             for first in range(0, share.count, world.size):
                 if first + world.rank in mine:
-                    compute(first + world.rank, self._sums, scale)
+                    compute(first + world.rank, self._sums, scale, ordered_sum.overlapping())
                 ordered_sum.add_round(min(world.size, share.count - first))
             ordered_sum.finish()
-            self._ordered_sum = ordered_sum if self.settings.exact else None
         else:
             for index in mine:
                 with world.gradient_pass(self._wrapped, last := index == max(mine)):
+                    sending = world.pulse.meeting() if last else nullcontext()
                     # The engine averages, and we want the sum.
-                    compute(index, self._wrapped, scale * world.size, last)
+                    compute(index, self._wrapped, scale * world.size, sending)
         return reports
 
     def _reason_to_skip(

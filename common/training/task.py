@@ -46,6 +46,8 @@ class Task:
     dataset: Indexable
     collate: Collate | None = None
     lengths: ArrayLike | None = None
+    length_unit: str = "tokens"
+    """What the lengths count, for the log: tokens or frames."""
     weights: ArrayLike | None = None
     phases: Sequence[Phase] = ()
     repeats: int = 1

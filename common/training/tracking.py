@@ -6,9 +6,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from common import logs
@@ -29,11 +32,30 @@ _REPORT_SECONDS = 120
 _LONG_WAIT, _SETTLING_STEPS = 0.3, 20
 
 
+@dataclass
+class _Interval:
+    """Totals over the steps since the last logged one."""
+
+    steps: int = 0
+    rows: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    data_wait: float = 0.0
+    rank_wait: float = 0.0
+
+
 class Tracker:
     """Writes on rank 0 only. Rates cover the steps since the last logged one, less validating and saving."""
 
     def __init__(
-        self, folder: Path, origin: Path, done: int, total: int, settings: Settings, world: World
+        self,
+        folder: Path,
+        origin: Path,
+        done: int,
+        total: int,
+        settings: Settings,
+        world: World,
+        length_unit: str = "tokens",
     ) -> None:
         """Goes on from `origin`'s records up to step `done`, so that no step appears twice."""
         self._folder, self._total, self._writes = folder, total, world.is_main
@@ -43,20 +65,27 @@ class Tracker:
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
         self._first_step, self._started = done, time.monotonic()
         self._settings, self._reported_at = settings, self._started
-        self._rows = self._steps = 0
-        self._seconds = self._waited = 0.0
-        self._has_named_the_input = False
+        self._world, self._length_unit, self._interval = world, length_unit, _Interval()
+        self._has_named_the_input, self._described_speed = False, ""
         hidden = not (world.is_main and sys.stdout.isatty())
         # A container's terminal may report a size of 0, at which tqdm would draw nothing.
         sized = not hidden and min(os.get_terminal_size(sys.stdout.fileno())) > 0
         size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 100, "nrows": 24}
         self._bar = tqdm(total=total, initial=done, unit="step", disable=hidden, file=sys.stdout, **size)
 
-    def step(self, step: int, rows: int, seconds: float, waited: float, result: StepResult) -> None:
-        """`waited` is the part of the `seconds` in which this rank waited for its data."""
-        self._waited += waited
-        self._rows, self._steps, self._seconds = self._rows + rows, self._steps + 1, self._seconds + seconds
-        self._bar.set_postfix_str(f"loss {result.loss:.4f}", refresh=False)
+    def step(
+        self, step: int, rows: int, seconds: float, waited: float, result: StepResult, tokens: int = 0
+    ) -> None:
+        """`waited` is the part of the `seconds` in which this rank waited for its data before the step."""
+        interval = self._interval
+        interval.steps += 1
+        interval.rows += rows
+        interval.tokens += tokens
+        interval.seconds += seconds
+        interval.data_wait += waited + result.data_wait
+        if result.rank_seconds:
+            interval.rank_wait += max(result.rank_seconds) - fmean(result.rank_seconds)
+        self._bar.set_postfix_str(f"loss {result.loss:.4f}  {self._described_speed}", refresh=False)
         self._bar.update()
         if result.skipped:
             log.warning("step %d is skipped: %s", step, result.skipped)
@@ -64,10 +93,9 @@ class Tracker:
     def record(
         self, step: int, epoch: int, lr: float, result: StepResult, scores: Mapping[str, float] | None
     ) -> None:
-        rate = self._rows / self._seconds
+        speed = self._take_speed()
         entry: dict[str, Any] = {"step": step, "epoch": epoch, "loss": result.loss, "lr": lr}
-        entry |= {"grad_norm": result.grad_norm, "rows_per_second": rate}
-        entry |= {"steps_per_second": self._steps / self._seconds, "data_wait": self._waited / self._seconds}
+        entry |= {"grad_norm": result.grad_norm, **speed}
         optional = {
             "terms": len(result.terms) > 1 and result.terms,
             "skipped": result.skipped,
@@ -80,13 +108,46 @@ class Tracker:
         # The first steps also wait for the workers to start.
         if entry["data_wait"] > _LONG_WAIT and step - self._first_step > _SETTLING_STEPS:
             self._name_the_input(entry["data_wait"])
-        self._rows, self._steps, self._seconds, self._waited = 0, 0, 0.0, 0.0
 
         left = (time.monotonic() - self._started) / (step - self._first_step) * (self._total - step)
         line = f"step {step}/{self._total}  epoch {epoch}  loss {result.loss:.4f}  lr {lr:.2e}"
-        log.info("%s  %.0f rows/s  %s left", line, rate, tqdm.format_interval(left), extra=logs.SHOWN_BY_BAR)
+        self._described_speed = self._describe(speed)
+        log.info(
+            "%s  %s  %s left",
+            line,
+            self._described_speed,
+            tqdm.format_interval(left),
+            extra=logs.SHOWN_BY_BAR,
+        )
         if scores:
             log.info("step %d  validation: %s", step, describe(scores))
+
+    def _take_speed(self) -> dict[str, float]:
+        """Of the interval that ends here."""
+        interval, self._interval = self._interval, _Interval()
+        totals = {
+            "rows_per_second": interval.rows,
+            "steps_per_second": interval.steps,
+            "data_wait": interval.data_wait,
+        }
+        if interval.tokens:
+            totals[f"{self._length_unit}_per_second"] = interval.tokens
+        speed = {name: total / interval.seconds for name, total in totals.items()}
+        if self._world.size > 1:
+            # The ranks' times come a step late, so after a slow step they can exceed a short interval.
+            speed["rank_wait"] = min(1.0, interval.rank_wait / interval.seconds)
+        if self._world.device.type == "cuda":
+            speed["peak_gpu_gib"] = torch.cuda.max_memory_allocated(self._world.device) / 2**30
+        return speed
+
+    def _describe(self, speed: Mapping[str, float]) -> str:
+        forms = {
+            "rows_per_second": "{:.0f} rows/s",
+            f"{self._length_unit}_per_second": "{:.0f} " + f"{self._length_unit}/s",
+            "peak_gpu_gib": "peak {:.1f} GiB",
+            "rank_wait": "ranks wait {:.0%}",
+        }
+        return "  ".join(form.format(speed[name]) for name, form in forms.items() if name in speed)
 
     def _name_the_input(self, share: float) -> None:
         if not self._has_named_the_input:

@@ -1,15 +1,18 @@
 """The processes of a job. Nothing outside this folder and the command line asks which launcher runs."""
 
 import os
+import socket
+import sys
 
 import torch
 
 from common import launched
-from common.errors import InputError
+from common.errors import InputError, RankCannotStart
+from common.world import gpus
 from common.world.base import World
 from common.world.distributed import DistributedWorld
 
-__all__ = ["DistributedWorld", "World", "join"]
+__all__ = ["DistributedWorld", "World", "choose_device", "join"]
 
 
 def join(device: str = "auto") -> World:
@@ -25,7 +28,7 @@ def join(device: str = "auto") -> World:
     local_rank, local_size = (
         (int(os.environ.get(names[0], 0)), int(os.environ.get(names[1], 1))) if starter else (0, 1)
     )
-    chosen = _choose_device(device, local_rank, local_size)
+    chosen = choose_device(device, local_rank, local_size)
     # These two are imported late, since they are slow to load or may be missing.
     if starter == "horovod":
         from common.world.horovod import HorovodWorld
@@ -50,21 +53,32 @@ def _adopt_slurms_variables() -> None:
     )
 
 
-def _choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
-    gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
-    if not gpus and wanted != "cuda":
+def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
+    """This rank's GPU, tried out. `auto` is the CPU only where no GPU would be left unused in silence."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    count = gpus.count()
+    if wanted == "auto" and not count and not gpus.has_cards():
         return torch.device("cpu")
     # Asked for a GPU a task, Slurm shows each task only its own.
-    if (
-        gpus == 1
-        and launched.starter() == "srun"
-        and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & set(os.environ)
-    ):
+    if count == 1 and launched.starter() == "srun" and launched.slurm_binds_gpus():
         local_rank, local_size = 0, 1
-    if local_size > gpus:
+    if local_size > count > 0:
         raise InputError(
-            f"{local_size} processes need a GPU each, but torch sees {gpus}."
+            f"{local_size} processes need a GPU each, but torch sees {count}."
             " Lower --nproc, or use --device cpu."
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    found = gpus.try_gpu(local_rank)
+    if found is None:
+        return torch.device("cuda", local_rank)
+    if wanted == "cuda" or (found.wastes_a_gpu and torch.backends.cuda.is_built()):
+        # Where CUDA does not start at all, the node's first rank speaks for the others.
+        kind = RankCannotStart if found.card or local_rank == 0 else InputError
+        raise kind(
+            f"torch can't use a GPU on {socket.gethostname()}: {gpus.explain(found)}"
+            " To go without, give --device cpu."
+        )
+    # Whoever has installed the CPU's build may have meant it.
+    if found.wastes_a_gpu and launched.rank() == 0:
+        print(f"warning: the GPU stays unused: {gpus.explain(found)}", file=sys.stderr)
+    return torch.device("cpu")

@@ -67,6 +67,17 @@ class World:
         """Sends row r of `slices` to rank r. Row r of the result came from rank r."""
         return slices
 
+    def start_exchange(self, slices: Tensor, room: Tensor) -> Callable[[], Tensor]:
+        """Begins an `exchange`. Returns a function that waits for the result, which may lie in `room`."""
+        received = self.exchange(slices)
+        return lambda: received
+
+    def gather_into(self, slices: Tensor, mine: Tensor) -> None:
+        """Overwrites row r of `slices` with rank r's `mine`."""
+        slices[self.rank] = mine
+        for owner, row in enumerate(slices):
+            self.broadcast(row, owner)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, cast
@@ -16,6 +17,9 @@ from common.world.base import T, World
 
 # The watchdog ends a hang. Unlike a timeout, it knows a rank that still builds its cache from a dead one.
 PATIENCE = timedelta(days=7)
+
+# torch has renamed it.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class DistributedWorld(World):
@@ -42,10 +46,28 @@ class DistributedWorld(World):
             dist.broadcast(tensor, source)
 
     def exchange(self, slices: Tensor) -> Tensor:
-        received = torch.empty_like(slices)
+        return self.start_exchange(slices, torch.empty_like(slices))()
+
+    def start_exchange(self, slices: Tensor, room: Tensor) -> Callable[[], Tensor]:
+        if self.size == 1:
+            return lambda: room.copy_(slices)
         with self.pulse.meeting():
-            dist.all_to_all_single(received, slices)
-        return received
+            work: Any = dist.all_to_all_single(room, slices, async_op=True)
+
+        def wait() -> Tensor:
+            with self.pulse.watched():
+                work.wait()
+            return room
+
+        return wait
+
+    def gather_into(self, slices: Tensor, mine: Tensor) -> None:
+        # On Gloo, a broadcast from each rank is several times faster than one all-gather.
+        if dist.get_backend() == "gloo":
+            super().gather_into(slices, mine)
+        else:
+            with self.pulse.meeting():
+                all_gather(slices.view(-1), mine)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
@@ -35,6 +35,7 @@ class HorovodWorld(World):
         os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
         hvd.init()
         super().__init__(device, hvd.rank(), hvd.size(), local_rank, local_size)
+        self._exchanges_under_way = 0
 
     def sum(self, tensor: Tensor) -> Tensor:
         with self.pulse.meeting():
@@ -47,8 +48,23 @@ class HorovodWorld(World):
             hvd.broadcast_(tensor.view(-1).view(torch.uint8), source, name="broadcast")
 
     def exchange(self, slices: Tensor) -> Tensor:
+        return self.start_exchange(slices, slices)()
+
+    def start_exchange(self, slices: Tensor, room: Tensor) -> Callable[[], Tensor]:
+        """Horovod has no use for `room`: it allocates each result itself."""
+        # Collectives that are under way together need different names.
+        name = f"exchange-{self._exchanges_under_way}"
+        self._exchanges_under_way += 1
         with self.pulse.meeting():
-            return hvd.alltoall(slices, name="exchange")
+            handle = hvd.alltoall_async(slices.view(torch.uint8), name=name)
+
+        def wait() -> Tensor:
+            with self.pulse.watched():
+                received, _ = hvd.synchronize(handle)
+            self._exchanges_under_way -= 1
+            return received.view(slices.dtype)
+
+        return wait
 
     def gather(self, value: T) -> list[T]:
         mine = _pickled(value)
@@ -108,6 +124,8 @@ class _Bucket:
     def __init__(self, name: str, parameters: list[nn.Parameter]) -> None:
         self._name, self._parameters = name, parameters
         self._values = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+        # Horovod can't add bfloat16, so that travels as a copy in fp32.
+        self._sent = self._values.float() if self._values.dtype == torch.bfloat16 else self._values
         self._views = views_like(parameters, self._values)
         self._ready = 0
         self._handle: int | None = None
@@ -121,10 +139,12 @@ class _Bucket:
         if self._handle is None:
             for parameter, view in zip(self._parameters, self._views, strict=True):
                 parameter.grad = view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
-            self._handle = hvd.allreduce_async_(self._values, name=self._name, op=hvd.Average)
+            self._handle = hvd.allreduce_async_(
+                self._sent.copy_(self._values), name=self._name, op=hvd.Average
+            )
 
     def wait(self) -> None:
-        hvd.synchronize(self._handle)
+        self._values.copy_(hvd.synchronize(self._handle))
         self._ready, self._handle = 0, None
 
 

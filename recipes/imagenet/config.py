@@ -127,7 +127,6 @@ def v1() -> Config:
         epochs=90,
         global_batch=256,
         micro_batches=8,
-        workers=8,
     )
 
 

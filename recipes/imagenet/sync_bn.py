@@ -1,4 +1,7 @@
-"""`--sync-bn`: BatchNorm's statistics over what all ranks compute at once."""
+"""`--sync-bn`: BatchNorm's statistics over what all ranks compute at once.
+
+torch's layer reads the ranks' row counts on the host, so a step waits for the GPU in every one of them.
+"""
 
 import importlib
 

@@ -78,6 +78,11 @@ class Config(Layout, Audio, Settings):
     cuda_graphs: bool = False
     """Replay the decoder's loop as CUDA graphs in training."""
 
+    def __post_init__(self) -> None:
+        # The same bits need a cut that ignores the hardware, and this recipe's --exact works without a flag.
+        if self.exact and not self.micro_batches:
+            object.__setattr__(self, "micro_batches", 4)
+
     def check(self) -> None:
         super().check()
         if not self.lowest_hz < self.highest_hz <= self.sample_rate / 2:
@@ -123,7 +128,6 @@ def paper() -> Config:
         warmup_steps=500,
         max_steps=150_000,
         global_batch=64,
-        micro_batches=4,
         group_by_length=True,
         eval_every=1000,
     )

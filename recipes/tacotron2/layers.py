@@ -27,7 +27,10 @@ class MaskedBatchNorm(nn.BatchNorm1d):
 
 
 class LSTM(nn.LSTM):
-    """Always in fp32: autocast would pick kernels that some CPUs lack, and the state adds up rounding."""
+    """Outside autocast, which would pick kernels that some CPUs lack, while the state adds up rounding.
+
+    Its tensors are fp32. On GPUs from Ampere on, cuDNN still multiplies them in TF32.
+    """
 
     def forward(self, inputs: Tensor, state: Any = None) -> tuple[Tensor, Any]:  # type: ignore[override]
         with torch.autocast(inputs.device.type, enabled=False):

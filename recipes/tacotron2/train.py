@@ -55,6 +55,7 @@ def main(config: Config, world: World) -> None:
         dataset=speech,
         collate=collate,
         lengths=speech.frames,
+        length_unit="frames",
         objective=objective(card, config.guided_attention),
         evaluations={"val": partial(score, model, held_out, config, world)} if held_out else {},
         validation=Validation("val", metric, metric == "loss") if held_out else None,

@@ -135,6 +135,7 @@ def base() -> Config:
         eval_every=5000,
         average_last=5,
         average_every=1500,
+        length_penalty=0.6,
     )
 
 
@@ -172,6 +173,7 @@ def tiny() -> Config:
         average_last=10,
         average_every=55,
         beams=5,
+        length_penalty=None,
     )
 
 

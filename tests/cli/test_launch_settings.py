@@ -144,6 +144,24 @@ def test_the_interface_flag_overrides_the_environment_under_srun_too(monkeypatch
 
 
 @pytest.mark.parametrize(
+    ("variables", "warns"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1"}, True),
+        ({"SLURM_GPU_BIND": "single:1"}, True),
+        ({"SLURM_TRES_BIND": "gres/gpu:per_task:1"}, True),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, False),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_PROCID": "1"}, False),
+        ({"SLURM_GPUS_PER_NODE": "2"}, False),
+    ],
+)
+def test_gpus_that_slurm_gives_to_single_tasks_get_one_warning(monkeypatch, capsys, variables, warns):
+    monkeypatch.setattr(os, "environ", os.environ | SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2"} | variables)
+    monkeypatch.setattr(launch, "run_rank", lambda _: 0)  # The rank itself would wait for a second task.
+    launch.start(launch.Job("recipes.mnist", "train", "main", (), training_settings("recipes.mnist", []), []))
+    assert ("--gpus-per-node" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
     ("nodes", "first"),
     [("a,b", "a"), ("gpu[03-05,9],big", "gpu03"), ("r[1,4]n[08-11]-ib", "r1n08-ib"), ("x,y[1-2]", "x")],
 )
@@ -162,7 +180,9 @@ def test_the_kubernetes_job_fits_the_schema_and_our_flags(tmp_path):
     assert validate_file(str(tmp_path / "typo.yaml"), "1.34", strict=True, quiet=True, no_warn=False) != 0
     job = list(yaml.safe_load_all(text.replace("$(NODE_RANK)", "1")))[1]["spec"]
     recipe, *flags = job["template"]["spec"]["containers"][0]["args"]
-    assert training_settings(f"recipes.{recipe}", flags).nodes == (job["completions"], job["parallelism"])
+    settings = training_settings(f"recipes.{recipe}", flags)
+    assert settings.nodes == (job["completions"], job["parallelism"]) and settings.device == "cuda"
+    assert job["template"]["spec"]["securityContext"]["fsGroupChangePolicy"] == "OnRootMismatch"
 
 
 def test_the_images_pins_meet_the_projects_requirements():

@@ -104,7 +104,14 @@ def test_a_ranks_threads_fit_the_quota_unless_a_flag_says_otherwise(
 
 @pytest.mark.parametrize(
     ("variables", "workers"),
-    [({"LOCAL_WORLD_SIZE": "4"}, 7), ({"SLURM_CPUS_PER_TASK": "6"}, 5), ({"HOROVOD_LOCAL_SIZE": "64"}, 0)],
+    [
+        ({"LOCAL_WORLD_SIZE": "4"}, 7),
+        ({"SLURM_CPUS_PER_TASK": "6"}, 5),
+        ({"HOROVOD_LOCAL_SIZE": "64"}, 0),
+        # Each of Slurm's tasks is a rank, and then each starts eight.
+        ({"LOCAL_WORLD_SIZE": "8", "SLURM_CPUS_PER_TASK": "12", "SLURM_STEP_NUM_TASKS": "128"}, 11),
+        ({"LOCAL_WORLD_SIZE": "8", "SLURM_CPUS_PER_TASK": "32", "SLURM_STEP_NUM_TASKS": "16"}, 3),
+    ],
 )
 def test_the_ranks_of_a_node_share_its_cores(monkeypatch, variables, workers):
     monkeypatch.setattr("common.data.machine.allowed_cores", lambda: 32)

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from common.errors import InputError
-from support import contents, lines, losses, results, weights_hash
+from common.errors import InputError, Stopped
+from support import CPU, contents, lines, losses, results, weights_hash
+from toy.config import laptop
 from toy.ranks import train_toy
+from toy.train import main
 
 EXACT = {"exact": True, "micro_batches": 4}
 BY_TOKENS = {"global_batch": None, "max_tokens": 110, "group_by_length": True}
@@ -164,3 +167,15 @@ def test_a_fork_with_other_steps_begins_a_new_epoch(tmp_path):
 def test_a_fork_that_cannot_go_on_is_refused(tmp_path, reference, change, message):
     with pytest.raises(InputError, match=message):
         train_toy(tmp_path, fork=reference, **change)
+
+
+def test_a_resume_on_another_kind_of_hardware_says_that_the_noise_may_differ(tmp_path, monkeypatch, caplog):
+    def stop_after(step):
+        with pytest.raises(Stopped), caplog.at_level("INFO", "common"):
+            main(replace(laptop(), out=tmp_path, micro_batches=2, stop_at=step), CPU)
+
+    stop_after(1), stop_after(2)
+    assert "dropout masks" not in caplog.text
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another kind")
+    stop_after(3)
+    assert "is now another kind. The rows stay the same, but dropout masks may differ" in caplog.text

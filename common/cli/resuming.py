@@ -1,0 +1,68 @@
+"""Finds the run that a command began under other defaults.
+
+A command states only some settings. The rest are defaults, which come from a preset, and so from a release,
+and from the hardware. Each run therefore records its defaults, and a command is read again on top of those:
+if that gives the run's settings, the command is the one that began it.
+"""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from importlib import resources
+from typing import Any
+
+from common.errors import InputError
+from common.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record
+from common.settings import Settings
+
+Defaults = Mapping[str, Any]
+
+
+def earlier_defaults(
+    package: str, today: Settings, read: Callable[[Defaults], Settings], new_run: Settings
+) -> list[Defaults]:
+    """The defaults of each stored run that this command may have begun. Only the data can tell for sure.
+
+    `today` is the command on top of today's preset, and `new_run` the same once the hardware has had its
+    say. `read` takes the command on top of other defaults. Those that change nothing are left out.
+    """
+    folders = [today.out] if today.out else sorted(RUNS.glob(f"{package.rpartition('.')[2]}-*"))
+    found: list[Defaults] = []
+    # Many runs share their defaults, and parsing the flags for each would be slow.
+    readings: dict[str, Settings] = {}
+    for folder in filter(holds_work, folders):
+        try:
+            record = read_record(folder / RUN_RECORD)
+            defaults = _defaults_of(record, package, today)
+            if record["recipe"] != package or defaults.get("preset") != today.preset:
+                continue
+            if (name := repr(defaults)) not in readings:
+                readings[name] = read(defaults)
+            changes = _count_changes(record, readings[name])
+        except (InputError, LookupError, TypeError, AttributeError):
+            continue  # A damaged record, or flags that don't fit these defaults: not this command's run.
+        # A folder that is named is the run's in any case. The closer reading gives the truer refusal.
+        fits = changes == 0 or (today.out and changes < _count_changes(record, new_run))
+        differs = readings[name].lasting() | {"workers": None} != new_run.lasting() | {"workers": None}
+        if fits and differs and defaults not in found:
+            found.append(defaults)
+    return found
+
+
+def _defaults_of(record: Mapping[str, Any], package: str, today: Settings) -> Defaults:
+    # Release 0.1 recorded no defaults, and computed in fp32 on any hardware.
+    recorded = record.get("defaults") or {"precision": "fp32", **_released_preset(package, today.preset)}
+    if "." in package:
+        return recorded
+    # The presets of one's own recipe change only by one's own hand, and such a change is meant.
+    return {"precision": recorded["precision"], **(today.run_defaults or {})}
+
+
+def _released_preset(package: str, name: str | None) -> Defaults:
+    file = resources.files(package) / "presets-0.1.toml"
+    presets = tomllib.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+    return {"preset": name, **presets[name]} if name in presets else {}
+
+
+def _count_changes(record: Mapping[str, Any], settings: Settings) -> int:
+    now = as_json(settings.defining())
+    return sum(now.get(name, value) != value for name, value in record["settings"].items())

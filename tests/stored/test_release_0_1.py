@@ -1,0 +1,141 @@
+"""The command that began a run under release 0.1 must resume it, although presets and defaults have changed.
+
+release-0.1/ has a stopped run of each recipe, and in presets.jsonl the record and the folder's name that the
+release made of each preset. Never write it anew.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from common.cli.options import read_command, recipe_of, training_settings
+from common.training.hardware import configure
+from common.training.hardware_defaults import Gpu, Hardware
+from common.training.run_folder import RunFolder
+from support import lines, on_ranks, python_path, run, run_command, samestep, weights_hash
+
+STORED = Path(__file__).parent / "release-0.1"
+COMMANDS = tomllib.loads((STORED / "commands.toml").read_text())
+SHARED_FLAGS = COMMANDS.pop("all").split()
+H100 = Hardware((Gpu("H100", True, True),), spare_cores=1)
+pytestmark = pytest.mark.xdist_group("release")
+
+
+def flags_of(recipe):
+    return [*COMMANDS[recipe].split(), *SHARED_FLAGS]
+
+
+def working_folder(path):
+    shutil.copytree(STORED / "data", path / "data")
+    shutil.copytree(STORED / "stopped", path / "runs")
+    return path
+
+
+def run_of(recipe, folder):
+    (found,) = folder.glob(f"runs/{recipe}-*")
+    return found
+
+
+def resume(folder, recipe, flags, hardware, world):
+    os.chdir(folder)
+    configure(None, exact=True)
+    return run_command(recipe, flags, world, hardware)
+
+
+@pytest.fixture(scope="module")
+def by_the_release(released_code, tmp_path_factory):
+    """The runs as the released code finishes them here. Bits depend on the machine, so none are stored."""
+    folder = working_folder(tmp_path_factory.mktemp("by-the-release"))
+    script = f"""
+import sys, common.cli
+assert common.cli.__file__.startswith({str(released_code)!r})
+for words in {[[recipe, *flags_of(recipe)] for recipe in COMMANDS]}:
+    sys.argv[1:] = ["train", *words]
+    try:
+        common.cli.main()
+    except SystemExit as end:
+        assert end.code == 0
+"""
+    run(sys.executable, "-P", "-c", script, cwd=folder, env={"PYTHONPATH": python_path(released_code)})
+    return folder
+
+
+@pytest.mark.parametrize("recipe", COMMANDS)
+def test_a_run_goes_on_with_the_steps_that_the_release_logged(recipe, tmp_path):
+    resumed = run_of(recipe, working_folder(tmp_path))
+    before, expected = lines(resumed / "metrics.jsonl"), lines(STORED / f"expected/{recipe}.jsonl")
+    on_ranks(1, resume, tmp_path, recipe, flags_of(recipe), None)
+    logged = lines(resumed / "metrics.jsonl")
+    assert logged[:3] == before  # With their speeds, so these steps were not taken again.
+    assert [step["rows"] for step in lines(resumed / "trace.jsonl")] == [step["rows"] for step in expected]
+    assert [step["loss"] for step in logged] == pytest.approx([step["loss"] for step in expected], rel=1e-2)
+
+
+@pytest.mark.parametrize("with_out", [False, True], ids=["found", "named"])
+@pytest.mark.parametrize("recipe", COMMANDS)
+def test_a_run_reaches_the_released_bits_even_on_hardware_that_has_bf16(
+    recipe, with_out, by_the_release, tmp_path
+):
+    resumed, flags = run_of(recipe, working_folder(tmp_path)), flags_of(recipe)
+    if with_out:
+        resumed = resumed.rename(tmp_path / "mine")
+        flags += ["--out", "mine"]
+    record = (resumed / "run.json").read_bytes()
+    on_ranks(3 if with_out else 2, resume, tmp_path, recipe, flags, H100)
+    expected = run_of(recipe, by_the_release)
+    assert weights_hash(resumed) == weights_hash(expected)
+    assert lines(resumed / "predictions.jsonl") == lines(expected / "predictions.jsonl")
+    assert (resumed / "run.json").read_bytes() == record
+    assert len(list(tmp_path.glob("runs/*"))) == len(COMMANDS) - with_out
+
+
+def test_the_real_command_finds_its_run_through_a_launcher(by_the_release, tmp_path):
+    output = samestep(
+        "train", "tacotron2", *flags_of("tacotron2"), "--nproc", 2, cwd=working_folder(tmp_path)
+    )
+    assert "resuming after step 3 of 6" in output
+    assert weights_hash(run_of("tacotron2", tmp_path)) == weights_hash(run_of("tacotron2", by_the_release))
+
+
+def test_the_same_flags_on_other_data_begin_a_run_with_todays_defaults(tmp_path):
+    old = run_of("translation", working_folder(tmp_path))
+    for side in ("en", "de"):
+        with (tmp_path / f"data/pairs/train.{side}").open("a") as file:
+            file.write("dog\n")
+    on_ranks(1, resume, tmp_path, "translation", flags_of("translation"), None)
+    (new,) = set(tmp_path.glob("runs/translation-*")) - {old}
+    assert json.loads((new / "final/translator.json").read_text())["length_penalty"] == 0.6
+    assert len(lines(old / "metrics.jsonl")) == 3
+
+
+@pytest.mark.parametrize("stored", lines(STORED / "presets.jsonl"), ids=lambda stored: stored["folder"])
+def test_each_presets_run_is_found_whatever_the_preset_has_become(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder, package, name = Path("runs", stored["folder"]), stored["record"]["recipe"], stored["preset"]
+    (folder / "checkpoints/step-00000001").mkdir(parents=True)
+    (folder / "run.json").write_text(json.dumps(stored["record"]))
+    presets = recipe_of(package).presets
+    changed = replace(presets[name](), lr=0.123, seed=7)
+    for preset in (presets[name], lambda: changed):
+        monkeypatch.setitem(presets, name, preset)
+        found = RunFolder(package, training_settings(package, ["--preset", name]), {})
+        assert (found.path, found.changes()) == (folder, [])
+    assert read_command(package, ["--preset", name]).lr == 0.123
+
+
+def test_the_standard_presets_are_the_released_ones():
+    """A command that names no preset finds its run only under the same one."""
+    standard = {recipe: recipe_of(f"recipes.{recipe}").standard for recipe in COMMANDS}
+    assert standard == {
+        "bert": "base",
+        "imagenet": "v1",
+        "mnist": "standard",
+        "tacotron2": "paper",
+        "translation": "base",
+    }
