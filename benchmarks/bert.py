@@ -37,7 +37,7 @@ def as_records(dataset: TextDataset) -> list[dict[str, Any]]:
     return [{"input_ids": tokens[:, 0].tolist(), "label": int(label)} for tokens, label in rows]
 
 
-def race(flags: Sequence[object], options: Sequence[str], length: Length) -> None:
+def race(flags: Sequence[object], options: Sequence[str], length: Length) -> dict[str, float]:
     peer = Peer(flags)
 
     def theirs(sampling: str, seed: int) -> float:
@@ -52,7 +52,7 @@ def race(flags: Sequence[object], options: Sequence[str], length: Length) -> Non
         return len(rows) / seconds
 
     peers = {"Trainer": partial(theirs, "random"), "Trainer, grouped": partial(theirs, "group_by_length")}
-    compare(peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "rows a second")
+    return compare(peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "rows a second")
 
 
 def flags_for(data: Path) -> list[object]:

@@ -1,121 +1,155 @@
-"""The CUDA tests and the GPU benchmarks, on one GPU, within 10 minutes, with no network and no data.
+"""Tests and measures samestep on this machine's GPUs, with no network and no data, and ends with one table.
 
-It needs the project's dependencies, pytest, pytest-xdist, hypothesis and timm.
+Beside the project's dependencies it needs pytest, pytest-xdist and hypothesis, which may lie on PYTHONPATH.
 """
 
 import argparse
+import importlib.util
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 import psutil
 
-from benchmarks.turns import Length
+ROOT = Path(__file__).parent.parent
+TESTS = {
+    "tests": [
+        "tests/training/test_cuda.py",
+        "tests/bert/test_bert_packing.py",
+        "tests/data/test_machine.py::test_batches_arrive_on_the_device_and_only_those_handed_out_count",
+        "tests/imagenet/test_image_runs.py::test_on_the_gpu",
+        "tests/tacotron2/test_speech_model.py",
+    ],
+    "launchers": ["tests/training/test_cuda_launchers.py"],
+    "nvjpeg": ["tests/imagenet/test_image_decoding.py", "-k", "on_the_device"],
+    "inductor": ["tests/training/test_cuda_inductor.py"],
+}
+_ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "compile")
+_ON_ALL_CARDS = ("exact", "scaling")
+PARTS = (*TESTS, *_ON_ONE_CARD, *_ON_ALL_CARDS)
 
-SECONDS = {"tests": 190, "resnet": 130, "bert": 70, "translation": 80, "speech": 110}
-"""After which a part is ended, so that the others still get their turn."""
-_TESTS = [
-    "tests/training/test_cuda.py",
-    "tests/tacotron2/test_speech_model.py",
-    "tests/bert/test_bert_packing.py",
-    "tests/data/test_machine.py",
-    "tests/imagenet/test_image_runs.py::test_on_the_gpu",
-]
-
-
-def measure(part: str, folder: Path, small: bool) -> None:
-    # Imported late, so that the command that only waits for the parts takes no memory on the GPU.
-    from benchmarks import bert, resnet, speech, stand_ins, translation
-    from common.data.machine import auto_workers
-    from common.training.hardware import configure
-    from recipes.imagenet.config import PackConfig
-    from recipes.imagenet.pack import pack
-
-    def sized(real: Length) -> Length:
-        return Length(1, 2, 1) if small else real
-
-    configure(None, exact=False)  # For the peers too.
-    warnings.filterwarnings("error", "--gpu-decode failed")  # The fallback's rate is not nvJPEG's.
-    flags: list[object] = ["--device", "cpu" if small else "cuda", "--precision", "bf16"]
-    if part == "resnet":
-        photos = stand_ins.write_photos(folder / "photos", 24 if small else 1000)
-        pack(PackConfig(data=photos, out=folder / "shards", max_size=400))
-        workers = max(1, auto_workers(1))
-        flags += ["--data", photos, "--micro-batches", 1, "--workers", workers, "--lr", 0.01, "--drop-last"]
-        flags += ["--model", "resnet18", "--image-size", 32, "--global-batch", 8] * small
-        sources: dict[str, list[object]] = {
-            "from the folder": [],
-            "from shards": ["--data", folder / "shards"],
-            "from shards, --gpu-decode": ["--data", folder / "shards", "--gpu-decode"],
-            "synthetic": ["--data", "synthetic"],
-        }
-        # Workers load two batches each ahead, which the warm-up must use up.
-        resnet.race(flags, sources, sized(Length(2 * workers, 45, 1)))
-    if part == "bert":
-        tiny = {"hidden_size": 96, "num_hidden_layers": 1, "intermediate_size": 96}
-        flags += ["--model", stand_ins.write_encoder(folder / "encoder", **tiny if small else {})]
-        flags += ["--data", stand_ins.write_reviews(folder / "reviews.csv", 500 if small else 20_000)]
-        bert.race(flags, ["", "--no-pack", "--varlen", "--group-by-length"], sized(Length(10, 50, 2)))
-    if part == "translation":
-        flags += ["--data", stand_ins.write_parallel(folder, 500 if small else 40_000)]
-        flags += ["--preset", "laptop"] if small else ["--max-tokens", 8192, "--device-tokens", 16_384]
-        translation.race(flags, sized(Length(5, 50, 2)))
-    if part == "speech":
-        flags += ["--data", stand_ins.write_speech(folder, 8 if small else 600), "--micro-batches", 1]
-        flags += ["--preset", "laptop", "--global-batch", 2] * small
-        # An epoch of warm-up meets every shape, for which graphs are then captured.
-        speech.race(flags, ["", "--cuda-graphs"], sized(Length(9, 5, 1)))
+_MODULES = ["accelerate", "babel", "hypothesis", "matplotlib", "msgspec", "num2words", "pytest", "sacrebleu"]
+_MODULES += ["simplejpeg", "soundfile", "soxr", "tomli_w", "torchvision", "transformers", "tyro", "xdist"]
+_FIGURES = "figures.jsonl"
 
 
-def succeeds(part: str, rehearses: bool) -> bool:
+class Row(NamedTuple):
+    part: str
+    what: str
+    result: str
+    ratio: str = ""
+    target: str = ""
+
+
+def command_of(part: str, scratch: Path, rehearses: bool) -> list[str]:
+    if part not in TESTS:
+        return ["benchmarks.gpu_speeds", part, str(scratch / _FIGURES), *["--rehearse"] * rehearses]
+    words = [
+        "pytest",
+        "-q",
+        "--numprocesses=auto",
+        "--maxprocesses=6",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+    ]
+    return [*words, f"--junit-xml={scratch / 'tests.xml'}", *TESTS[part]]
+
+
+def run_part(part: str, rehearses: bool, minutes: float) -> tuple[bool, list[Row]]:
+    """In a process of its own, so that a crash or a hang costs only this part."""
     print(f"# {part}", flush=True)
-    words = ["pytest", "-q", "--numprocesses", "auto", "--maxprocesses", "6", "--tb", "short", *_TESTS]
-    if part != "tests":
-        words = ["benchmarks.gpu", "--inside", part, *["--rehearse"] * rehearses]
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
+        # The tests change their working folder, so the search path must not depend on it.
+        given = [
+            Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+        ]
         variables = {"HF_HUB_OFFLINE": "1", "SAMESTEP_CACHE": scratch, "TMPDIR": scratch}
-        variables |= {"SAMESTEP_REHEARSE": "1"} if rehearses else {}
-        if part != "tests":  # The Trainers would spread over every card that they see.
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, *given]))
+        if rehearses:
+            variables |= {"SAMESTEP_REHEARSE": "1", "CUDA_VISIBLE_DEVICES": ""}
+        elif part in _ON_ONE_CARD:  # The Trainers would spread over every card that they see.
             variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        process = psutil.Popen([sys.executable, "-m", *words], env=os.environ | variables)
-        try:
-            process.wait(None if rehearses else SECONDS[part])
-        except psutil.TimeoutExpired:
-            print("out of time", flush=True)
-            family = [process, *process.children(recursive=True)]
-            process.send_signal(signal.SIGINT)  # Lets pytest print its failures.
-            for member in psutil.wait_procs(family, 3)[1]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-        print(f"exit status {process.wait()} after {time.monotonic() - began:.0f} s", flush=True)
-    return not process.wait()
+        words = [sys.executable, "-m", *command_of(part, Path(scratch), rehearses)]
+        status = wait_for(psutil.Popen(words, env=os.environ | variables, cwd=ROOT), minutes)
+        outcome = (
+            "passed" if status == 0 else "OUT OF TIME" if status is None else f"FAILED with status {status}"
+        )
+        summary = Row(part, count_tests(Path(scratch)), f"{outcome}, in {time.monotonic() - began:.0f} s")
+        figures = Path(scratch) / _FIGURES
+        lines = figures.read_text().splitlines() if figures.exists() else []
+    return status == 0, [summary, *(Row(part, *json.loads(line)) for line in lines)]
 
 
-if __name__ == "__main__":
+def wait_for(process: psutil.Popen, minutes: float) -> int | None:
+    """The exit status, or None if the process had to be ended."""
+    try:
+        return process.wait(60 * minutes)
+    except psutil.TimeoutExpired:
+        family = [process, *process.children(recursive=True)]
+        process.send_signal(signal.SIGINT)  # Lets pytest print its failures.
+        for member in psutil.wait_procs(family, 5)[1]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        return None
+
+
+def count_tests(scratch: Path) -> str:
+    if not (scratch / "tests.xml").exists():
+        return ""
+    counts = ElementTree.parse(scratch / "tests.xml").getroot()[0].attrib
+    failed, skipped = int(counts["failures"]) + int(counts["errors"]), int(counts["skipped"])
+    return f"{int(counts['tests']) - failed - skipped} tests passed, {failed} failed, {skipped} skipped"
+
+
+def as_table(rows: list[Row]) -> str:
+    """In Markdown, and aligned for a terminal."""
+    table = [Row(*(name.capitalize() for name in Row._fields)), *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, Row(*("-" * width for width in widths)))
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in table)
+
+
+def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(SECONDS)}")
+    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
     parser.add_argument(
         "--rehearse", action="store_true", help="on the CPU at tiny sizes, to check the script"
     )
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--minutes", type=float, default=20, help="end a part after this long (default: 20)")
     given = parser.parse_args()
-    if unknown := set(given.parts) - set(SECONDS):
-        parser.error(f"there is no part {unknown.pop()!r}. The choices are: {', '.join(SECONDS)}.")
-    if given.inside:
-        measure(given.parts[0], Path(tempfile.gettempdir()), given.rehearse)
-        sys.exit()
-    naming = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
-    if (
-        not given.rehearse
-        and subprocess.run([sys.executable, "-c", naming], stderr=subprocess.DEVNULL).returncode
-    ):
-        parser.error("torch sees no GPU. --rehearse checks the script on the CPU.")
-    outcomes = [succeeds(part, given.rehearse) for part in given.parts or SECONDS]
-    sys.exit(not all(outcomes))
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}. The choices are: {', '.join(PARTS)}.")
+    if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
+        parser.error(
+            f"these modules are missing: {', '.join(missing)}. Install them, or put them on PYTHONPATH."
+        )
+    # In a process of its own, so that this one takes no memory on the GPU.
+    describing = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_speeds",
+        "machine",
+        "-",
+        *["--rehearse"] * given.rehearse,
+    ]
+    machine = subprocess.run(describing, stdout=subprocess.PIPE, text=True)
+    if machine.returncode:
+        parser.error("there is no GPU to run on. --rehearse checks the script on the CPU.")
+    print(machine.stdout, end="", flush=True)
+    outcomes = [run_part(part, given.rehearse, given.minutes) for part in given.parts or PARTS]
+    print(f"\n{machine.stdout}\n{as_table([row for _, rows in outcomes for row in rows])}")
+    return 0 if all(passed for passed, _ in outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -15,7 +15,9 @@ from common.training.hardware import autocast
 from recipes.imagenet.card import Card
 
 
-def race(flags: Sequence[object], options: Mapping[str, Sequence[object]], length: Length) -> None:
+def race(
+    flags: Sequence[object], options: Mapping[str, Sequence[object]], length: Length
+) -> dict[str, float]:
     """The flags' --data is a folder with train/."""
     config = settings_of("imagenet", flags)
     device, torch.backends.cudnn.benchmark = torch.device(config.device), True
@@ -55,4 +57,4 @@ def race(flags: Sequence[object], options: Mapping[str, Sequence[object]], lengt
         "the same, channels last": partial(theirs, torch.channels_last),
     }
     contenders |= {f"ours, {name}": partial(ours, more) for name, more in options.items()}
-    compare(contenders, length.rounds, "images a second")
+    return compare(contenders, length.rounds, "images a second")

@@ -26,7 +26,7 @@ from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.train import objective
 
 
-def race(flags: Sequence[object], options: Sequence[str], length: Length) -> None:
+def race(flags: Sequence[object], options: Sequence[str], length: Length) -> dict[str, float]:
     config = settings_of("tacotron2", flags)
     (card, speech, _), device = load_corpus(config), torch.device(config.device)
     paths = {entry.path.name: entry.path for entry in read_list(find_lists(config.data)[0] or config.data)}
@@ -64,7 +64,9 @@ def race(flags: Sequence[object], options: Sequence[str], length: Length) -> Non
     }
     if device.type == "cuda":  # There, workers would hide the mels' cost.
         del peers["the plain loop, mels on every load"]
-    compare(peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "real frames a second")
+    return compare(
+        peers | {f"ours {o}": partial(ours, o) for o in options}, length.rounds, "real frames a second"
+    )
 
 
 def main(data: Path) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.turns import Length
-from common.cli.options import training_settings
+from common.cli.options import read_command
 from common.data import Share
-from common.training import Stepper
+from common.training import Stepper, hardware
+from common.training.hardware_defaults import fitted
 from common.world import join
 
 
@@ -46,4 +47,6 @@ def timed_steps(recipe: str, flags: Sequence[object], length: Length) -> tuple[l
 
 
 def settings_of(recipe: str, flags: Sequence[object]) -> Any:
-    return training_settings(f"recipes.{recipe}", list(map(str, flags)))
+    """As the command would give them to a new run on this machine."""
+    settings = read_command(f"recipes.{recipe}", list(map(str, flags)))
+    return fitted(settings, hardware.describe(join(settings.device)))

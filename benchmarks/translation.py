@@ -18,7 +18,7 @@ from recipes.translation import data
 from recipes.translation.model import new_translator
 
 
-def race(flags: Sequence[object], length: Length) -> None:
+def race(flags: Sequence[object], length: Length) -> dict[str, float]:
     config = settings_of("translation", flags := [*flags, "--src", "en", "--tgt", "de"])
     sets = data.locate(config.data, None, config)
     summaries = {pairs: data.summarise(pairs, config.cache_dir) for pairs in sets.train}
@@ -53,7 +53,7 @@ def race(flags: Sequence[object], length: Length) -> None:
         "Seq2SeqTrainer": partial(theirs, "random"),
         "Seq2SeqTrainer, grouped": partial(theirs, "group_by_length"),
     }
-    compare({**peers, "ours": ours}, length.rounds, "target tokens a second")
+    return compare({**peers, "ours": ours}, length.rounds, "target tokens a second")
 
 
 def main(data: Path) -> None:

@@ -15,8 +15,8 @@ class Length(NamedTuple):
 
 def compare(
     contenders: Mapping[str, Callable[[int], float]], rounds: int, unit: str, prints: bool = True
-) -> None:
-    """Each contender is given the round's number, and returns its rate."""
+) -> dict[str, float]:
+    """Each contender is given the round's number, and returns its rate. Returns the median rates."""
     table: list[list[float]] = [[] for _ in range(rounds)]
     for number, rates in enumerate(table):
         for name, measure in contenders.items():
@@ -31,3 +31,4 @@ def compare(
             f" {statistics.median(ratios):.2f} times the first ({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
+    return dict(zip(contenders, map(statistics.median, zip(*table, strict=True)), strict=True))

@@ -1,6 +1,5 @@
 """The promises on a GPU. With SAMESTEP_REHEARSE set, the same tests run on the CPU."""
 
-import os
 import sys
 import warnings
 
@@ -10,35 +9,22 @@ import torch
 from common.training import Stepper
 from common.training.hardware import configure
 from common.world import DistributedWorld, World
-from support import EXACT, lines, losses, needs_cuda, on_ranks, results, run, train_recipe, weights_hash
+from support import (
+    DEVICE,
+    EXACT,
+    lines,
+    losses,
+    needs_cuda,
+    on_ranks,
+    on_the_device,
+    results,
+    run,
+    train_recipe,
+    weights_hash,
+)
 from toy.every_recipe import CASES, tiny
 
-DEVICE = "cpu" if os.environ.get("SAMESTEP_REHEARSE") else "cuda"
-pytestmark = [needs_cuda] if DEVICE == "cuda" else []
-
-
-def train_toy(out, *flags, status=0):
-    command = [sys.executable, "-m", "toy.train", "--device", DEVICE, "--out", out, *flags]
-    assert f"; {DEVICE} in " in run(*command, gpu=True, status=status)
-    return out
-
-
-def through_nccl():
-    return ["--launcher", "torchrun", "--nproc", 2 if torch.cuda.device_count() > 1 else 1]
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_exact_holds_across_a_stop_and_launchers(tmp_path, precision):
-    flags, stopped = [*EXACT, "--precision", precision], tmp_path / "stopped"
-    train_toy(stopped, *flags, *through_nccl(), "--stop-at", 7, status=75)
-    assert weights_hash(train_toy(stopped, *flags)) == weights_hash(train_toy(tmp_path / "whole", *flags))
-
-
-def test_ddp_with_workers_gives_the_single_processs_losses(tmp_path):
-    alone = train_toy(tmp_path / "alone", "--micro-batches", 4)
-    spread = train_toy(tmp_path / "spread", "--micro-batches", 4, "--workers", 2, *through_nccl())
-    assert losses(spread) == pytest.approx(losses(alone), abs=1e-3)
-    assert results(spread)["eval"]["count"] == 53
+pytestmark = on_the_device
 
 
 def train_on_one_card(recipe, runs, world):

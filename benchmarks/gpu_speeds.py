@@ -1,0 +1,221 @@
+"""The measuring parts of `python -m benchmarks.gpu`: the recipes at their real sizes, with default flags."""
+
+import json
+import platform
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks import bert, resnet, speech, stand_ins, translation
+from benchmarks.timed_run import settings_of
+from benchmarks.turns import Length, compare
+from common.cli.options import read_command
+from common.data.machine import allowed_cores
+from common.errors import InputError, Stopped
+from common.runs import logged_lines
+from common.training.hardware import configure
+from common.world import choose_device
+from recipes.imagenet.config import PackConfig
+from recipes.imagenet.pack import pack
+
+Figure = tuple[str, str, str, str]
+"""What was measured, its rate, its ratio, and the target for that on one H100."""
+
+
+@dataclass(frozen=True)
+class Workloads:
+    """Each recipe's flags, on generated data. A `small` one is for a rehearsal."""
+
+    folder: Path
+    small: bool
+
+    @property
+    def cards(self) -> int:
+        return 2 if self.small else torch.cuda.device_count()
+
+    @property
+    def _device(self) -> list[object]:
+        # A rehearsal is given what a GPU gets by default.
+        return (
+            ["--device", "cpu", "--precision", "bf16", "--workers", 1] if self.small else ["--device", "cuda"]
+        )
+
+    def length(self, real: Length) -> Length:
+        return Length(1, 2, 1) if self.small else real
+
+    def imagenet(self, data: Path | str) -> list[object]:
+        sizes = ["--model", "resnet18", "--image-size", 32, "--global-batch", 16] * self.small
+        return [*self._device, "--data", data, "--lr", 0.01, "--drop-last", *sizes]
+
+    def bert(self) -> list[object]:
+        sizes = {"hidden_size": 96, "num_hidden_layers": 1, "intermediate_size": 96} if self.small else {}
+        model = stand_ins.write_encoder(self.folder / "encoder", **sizes)
+        data = stand_ins.write_reviews(self.folder / "reviews.csv", 500 if self.small else 20_000)
+        return [*self._device, "--model", model, "--data", data]
+
+    def translation(self) -> list[object]:
+        data = stand_ins.write_parallel(self.folder, 500 if self.small else 40_000)
+        # Seq2SeqTrainer pads a whole step at once, and the preset's 25,000 tokens would not fit a card so.
+        sizes = ["--preset", "laptop", "--layers", 1] if self.small else ["--max-tokens", 8192]
+        return [*self._device, "--data", data, "--src", "en", "--tgt", "de", *sizes]
+
+    def tacotron2(self) -> list[object]:
+        data = stand_ins.write_speech(self.folder, 8 if self.small else 600)
+        return [*self._device, "--data", data, *["--preset", "laptop", "--global-batch", 2] * self.small]
+
+    def scalable(self) -> Iterator[tuple[str, list[object]]]:
+        yield "imagenet", self.imagenet("synthetic")
+        yield "bert", self.bert()
+        yield "translation", self.translation()
+
+
+def figures(rates: Mapping[str, float], unit: str, targets: Mapping[str, str]) -> Iterator[Figure]:
+    """Each rate beside the first."""
+    first = next(iter(rates.values()))
+    for name, rate in rates.items():
+        yield (
+            name.strip(),
+            f"{rate:,.0f} {unit} a second",
+            f"{rate / first:.2f}",
+            targets.get(name.strip(), ""),
+        )
+
+
+def resnet_part(work: Workloads) -> Iterator[Figure]:
+    photos = stand_ins.write_photos(work.folder / "photos", 24 if work.small else 1000)
+    pack(PackConfig(data=photos, out=work.folder / "shards", max_size=400))
+    flags, shards = work.imagenet(photos), ["--data", work.folder / "shards"]
+    sources: dict[str, Sequence[object]] = {
+        "from the folder": [],
+        "from the folder, --micro-batches 1": ["--micro-batches", 1],
+        "from shards": shards,
+        "from shards, --gpu-decode": [*shards, "--gpu-decode"],
+        "synthetic": ["--data", "synthetic"],
+    }
+    # Workers load two batches each ahead, which the warm-up must use up.
+    warm_up = 2 * max(1, settings_of("imagenet", flags).workers)
+    rates = resnet.race(flags, sources, work.length(Length(warm_up, 45, 1)))
+    yield from figures(rates, "images", {"ours, from the folder": "1.5"})
+    yield "shards over synthetic", "", f"{rates['ours, from shards'] / rates['ours, synthetic']:.2f}", "0.9"
+
+
+def bert_part(work: Workloads) -> Iterator[Figure]:
+    options = ["", "--no-pack", "--varlen", "--group-by-length"]
+    yield from figures(bert.race(work.bert(), options, work.length(Length(10, 50, 2))), "rows", {"ours": "2"})
+
+
+def translation_part(work: Workloads) -> Iterator[Figure]:
+    rates = translation.race(work.translation(), work.length(Length(5, 50, 2)))
+    yield from figures(rates, "target tokens", {"ours": "1.5"})
+
+
+def speech_part(work: Workloads) -> Iterator[Figure]:
+    # An epoch of warm-up meets every shape, for which graphs are then captured.
+    rates = speech.race(work.tacotron2(), ["", "--cuda-graphs"], work.length(Length(9, 5, 1)))
+    yield from figures(rates, "frames", {"ours": "3"})
+
+
+def compile_part(work: Workloads) -> Iterator[Figure]:
+    for recipe, flags in work.scalable():
+        options = {recipe: flags, f"{recipe} --compile": [*flags, "--compile"]}
+        yield from figures(race_commands(recipe, options, work), "rows", {})
+
+
+def exact_part(work: Workloads) -> Iterator[Figure]:
+    """On all cards, with one micro-batch for each, so that the cost includes that of the ordered sum."""
+    for recipe, flags in work.scalable():
+        flags = on_cards(recipe, flags, work.cards)
+        options = {f"{recipe} on {work.cards}": flags, f"{recipe} --exact": [*flags, "--exact"]}
+        yield from figures(race_commands(recipe, options, work), "rows", {f"{recipe} --exact": "0.85"})
+
+
+def scaling_part(work: Workloads) -> Iterator[Figure]:
+    """Each card keeps one card's work, so the step grows with their number."""
+    if work.cards == 1:
+        yield "not measured: there is one GPU", "", "", ""
+        return
+    for recipe, flags in work.scalable():
+        options = {f"{recipe} on {cards}": on_cards(recipe, flags, cards) for cards in (1, work.cards)}
+        one, many = (rates := race_commands(recipe, options, work)).values()
+        yield from figures(rates, "rows", {})
+        yield f"{recipe}: scaling efficiency", f"{many / (work.cards * one):.0%}", "", ""
+
+
+def on_cards(recipe: str, flags: Sequence[object], cards: int) -> list[object]:
+    settings: Any = read_command(f"recipes.{recipe}", list(map(str, flags)))
+    flag, size = (
+        ("--max-tokens", settings.max_tokens)
+        if settings.max_tokens
+        else ("--global-batch", settings.global_batch)
+    )
+    return [*flags, flag, size * cards, "--micro-batches", cards, "--nproc", cards]
+
+
+def race_commands(recipe: str, options: Mapping[str, Sequence[object]], work: Workloads) -> dict[str, float]:
+    length = work.length(Length(30, 60, 1))
+    contenders = {name: partial(rate_of_command, recipe, flags, length) for name, flags in options.items()}
+    return compare(contenders, length.rounds, "rows a second")
+
+
+def rate_of_command(recipe: str, flags: Sequence[object], length: Length, seed: int) -> float:
+    """Rows a second as the run logs them, in processes of its own, since --exact sets torch up for good."""
+    with tempfile.TemporaryDirectory() as out:
+        own = ["--out", out, "--seed", seed, "--max-steps", 10_000, "--eval-every", 10_000]
+        own += ["--log-every", length.warm_up, "--stop-at", length.warm_up + length.steps]
+        words = [sys.executable, "-m", "common.cli", "train", recipe, *map(str, [*flags, *own])]
+        ended = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if ended.returncode != Stopped.status:
+            sys.exit(f"{' '.join(words)} ended with status {ended.returncode}:\n{ended.stdout}")
+        logged: list[Any] = list(map(json.loads, logged_lines(Path(out) / "metrics.jsonl")))
+    timed = [entry for entry in logged if entry["step"] > length.warm_up]
+    seconds = [1 / entry["steps_per_second"] for entry in timed]  # The intervals have equally many steps.
+    return sum(entry["rows_per_second"] * taken for entry, taken in zip(timed, seconds, strict=True)) / sum(
+        seconds
+    )
+
+
+PARTS = {
+    "resnet": resnet_part,
+    "bert": bert_part,
+    "translation": translation_part,
+    "speech": speech_part,
+    "compile": compile_part,
+    "exact": exact_part,
+    "scaling": scaling_part,
+}
+
+
+def describe_machine(rehearses: bool) -> str:
+    cards = "A rehearsal on the CPU at tiny sizes, whose figures mean nothing"
+    if not rehearses:
+        name = torch.cuda.get_device_name(choose_device("cuda"))
+        cards = f"{torch.cuda.device_count()} x {name}, in {settings_of('mnist', []).precision}"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{cards}; {allowed_cores()} cores; Python {platform.python_version()}, {versions}"
+
+
+def main(part: str, output: Path, rehearses: bool) -> None:
+    if part == "machine":
+        print(describe_machine(rehearses))
+        return
+    configure(None, exact=False)  # For the peers too.
+    warnings.filterwarnings("error", "--gpu-decode failed")  # The fallback's rate is not nvJPEG's.
+    with tempfile.TemporaryDirectory() as folder, output.open("w") as file:
+        for figure in PARTS[part](Workloads(Path(folder), rehearses)):
+            print(json.dumps(figure), file=file, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1], Path(sys.argv[2]), "--rehearse" in sys.argv)
+    except InputError as error:
+        sys.exit(f"error: {error}")
