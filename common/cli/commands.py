@@ -181,8 +181,7 @@ def _doctor(flags: list[str]) -> int:
         from common.world import choose_device
 
         print(describe(machine), flush=True)
-        if machine.device != "cpu":
-            choose_device(machine.device)
         if not machine.nproc and machine.chosen_launcher == "auto" and machine.nodes[1] == 1:
+            choose_device(machine.device)
             return 0
     return start(Job("common.cli", "doctor", "all_reduce", (), machine, ["common.cli", "doctor", *flags]))

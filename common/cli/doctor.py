@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -48,10 +49,14 @@ def describe(machine: Machine) -> str:
 
 
 def _gpus() -> str:
-    if found := gpus.try_gpu(0):
-        return "not usable" if found.wastes_a_gpu else f"none: {gpus.explain(found)}"
-    cards = map(torch.cuda.get_device_properties, range(gpus.count()))
-    return ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
+    """Why torch can't use them is said once, by whatever process then tries to."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            cards = list(map(torch.cuda.get_device_properties, range(gpus.count())))
+    except RuntimeError:
+        cards = []
+    described = ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
+    return described or ("not usable" if gpus.has_cards() else "none")
 
 
 def _version(package: str) -> str | None:

@@ -9,7 +9,7 @@ from common import stopping
 from common.data import ShareLoader
 from common.data.machine import allowed_cores, auto_workers, cores_per_rank, visible_cores
 from common.data.shares import Collate, Indexable
-from common.settings import Machine
+from common.settings import Machine, Settings
 from common.training.hardware_defaults import Gpu, Hardware, precision_advice
 from common.world import World
 
@@ -34,7 +34,8 @@ def announce(machine: Machine, hardware: Hardware) -> None:
         names = ", ".join(gpu.name for gpu in hardware.gpus)
         log.info("GPUs: %s; loader workers for each: %d", names, machine.workers)
     if advice := precision_advice(machine, hardware):
-        log.info("%s", advice)
+        how = " A run keeps its precision, so that takes a new one, or --fork."
+        log.info("%s%s", advice, how if isinstance(machine, Settings) else "")
 
 
 def configure(threads: int | None, exact: bool, tf32: bool = False) -> None:
