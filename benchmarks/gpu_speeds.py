@@ -20,8 +20,8 @@ from benchmarks.timed_run import settings_of
 from benchmarks.turns import Length, compare
 from common.cli.options import read_command
 from common.data.machine import allowed_cores
-from common.errors import InputError, Stopped
-from common.runs import logged_lines
+from common.runtime.errors import InputError, Stopped
+from common.runtime.runs import logged_lines
 from common.training.hardware import configure
 from common.world import choose_device
 from recipes.imagenet.config import PackConfig

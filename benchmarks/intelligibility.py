@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from common.data import seed_generators
-from common.runs import model_folder
+from common.runtime.runs import model_folder
 from recipes.tacotron2.audio import Floats, read_sound
 from recipes.tacotron2.card import normalised
 from recipes.tacotron2.data import Speech, collate, load_clips

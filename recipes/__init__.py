@@ -13,6 +13,6 @@ if "common" not in sys.modules:
 
 # A launcher is starting a recipe as a rank, which ends this once it has its imports.
 if sys.argv[:1] == ["-m"]:
-    from common import imports
+    from common.runtime import imports
 
     imports.begin()

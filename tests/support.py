@@ -228,7 +228,7 @@ def train_recipe(recipe, flags, world=None):
     """Trains in this process, or as a rank of `on_ranks`. Returns whether the run has finished."""
     from common.cli.options import training_settings
     from common.cli.recipes import package_of
-    from common.errors import Stopped
+    from common.runtime.errors import Stopped
 
     package = package_of(recipe)
     settings = training_settings(package, list(map(str, flags)))
@@ -245,7 +245,7 @@ def run_command(recipe, flags, world=None, hardware=None):
     from common.cli.options import read_command
     from common.cli.rank import Job
     from common.cli.recipes import package_of
-    from common.errors import Stopped
+    from common.runtime.errors import Stopped
     from common.training import hardware as machine
 
     package, flags = "toy" if recipe == "toy" else package_of(recipe), list(map(str, flags))

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from common import launched
-from common.errors import InputError
 from common.files.text import read_text
+from common.runtime import launched
+from common.runtime.errors import InputError
 
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _REFUSED = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from common.cli.options import read_command
 from common.cli.resuming import earlier_defaults
-from common.errors import NothingToResume
+from common.runtime.errors import NothingToResume
 from common.settings import EvalSettings, PredictSettings, Settings, flag
 from common.training import hardware
 from common.training.hardware_defaults import Hardware, fitted

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from common.cli import recipes
-from common.errors import Ending, InputError, RunFailed, suggest
-from common.launched import FOLDER_VARIABLE
+from common.runtime.errors import Ending, InputError, RunFailed, suggest
+from common.runtime.launched import FOLDER_VARIABLE
 
 _USAGE = """\
 samestep: the same training run on any number of GPUs
@@ -85,8 +85,8 @@ def _train(package: str, flags: list[str]) -> int:
 
 
 def _pack(package: str, flags: list[str]) -> int:
-    from common import logs
     from common.cli.options import parse_plain_flags, recipe_of
+    from common.runtime import logs
 
     name = package.rpartition(".")[2]
     if not (kind := recipe_of(package).pack_settings):
@@ -103,7 +103,7 @@ def _pack(package: str, flags: list[str]) -> int:
 def _apply(command: str, run: Path, flags: list[str]) -> int:
     from common.cli.launch import Job, start
     from common.cli.options import parse_flags, recipe_of
-    from common.runs import MODEL_RECORD, RUN_RECORD, model_folder, read_record
+    from common.runtime.runs import MODEL_RECORD, RUN_RECORD, model_folder, read_record
 
     # A recipe's name in place of a run stands for the pretrained model that --model names.
     is_run = any((run / name).exists() for name in (RUN_RECORD, MODEL_RECORD))
@@ -128,8 +128,8 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
 
 
 def _rows(flags: list[str]) -> int:
-    from common import logs
-    from common.runs import RUN_RECORD, read_record
+    from common.runtime import logs
+    from common.runtime.runs import RUN_RECORD, read_record
 
     parser = argparse.ArgumentParser("samestep rows", description="Prints each row of a step on a line.")
     parser.add_argument("run", type=Path, metavar="RUN")
@@ -147,8 +147,8 @@ def _rows(flags: list[str]) -> int:
 
 
 def _compare(flags: list[str]) -> int:
-    from common import logs
     from common.cli.compare import compare
+    from common.runtime import logs
 
     logs.start("common", is_main=True)
     parser = argparse.ArgumentParser("samestep compare", description="Says how two runs differ.")
@@ -169,9 +169,9 @@ def _new(flags: list[str]) -> int:
 
 
 def _doctor(flags: list[str]) -> int:
-    from common import imports, launched
     from common.cli.launch import Job, start
     from common.cli.options import parse_flags
+    from common.runtime import imports, launched
     from common.settings import Machine
 
     machine = parse_flags(Machine, flags, "samestep doctor")

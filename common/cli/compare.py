@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from common.config_file import read_toml
 from common.files.digest import digest_file
-from common.runs import RUN_RECORD, last_state, logged_lines, read_record
+from common.runtime.runs import RUN_RECORD, last_state, logged_lines, read_record
 from common.settings import flag
+from common.settings.config_file import read_toml
 
 _BEYOND_ROUNDING = 1e-3
 

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from common.data.machine import allowed_cores
-from common.errors import RunFailed
 from common.files.cache import cache_folder
+from common.runtime.errors import RunFailed
 from common.settings import Machine
 from common.training.shared_memory import SHARED_MEMORY
 from common.world import World, gpus

@@ -9,11 +9,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from common import launched
 from common.cli import launchers, link, network
 from common.cli.rank import Job, run_rank
 from common.cli.supervisor import supervise
-from common.errors import InputError
+from common.runtime import launched
+from common.runtime.errors import InputError
 from common.settings import Machine
 
 __all__ = ["Job", "start"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from common.cli import network
 from common.cli.accelerate_config import find_config
-from common.errors import InputError
-from common.launched import FOLDER_VARIABLE, STORE_VARIABLE
+from common.runtime.errors import InputError
+from common.runtime.launched import FOLDER_VARIABLE, STORE_VARIABLE
 from common.settings import Machine
 
 _DEFAULT_PORT = 29500

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from common import launched, stopping
+from common.runtime import launched, stopping
 
 VARIABLE = "SAMESTEP_SUPERVISOR"
 """The supervisor's port and key."""

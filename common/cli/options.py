@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import tyro
 
-from common import launched
 from common.cli import accelerate_config
 from common.cli.resuming import Defaults, earlier_defaults
-from common.config_file import checked, read_config
-from common.errors import InputError, suggest
-from common.runs import RUN_RECORD, read_record
-from common.setting_types import is_by_hardware
+from common.runtime import launched
+from common.runtime.errors import InputError, suggest
+from common.runtime.runs import RUN_RECORD, read_record
 from common.settings import Machine, PackSettings, Recipe, Settings, flag
+from common.settings.config_file import checked, read_config
+from common.settings.kinds import is_by_hardware
 
 M = TypeVar("M", bound=Machine)
 S = TypeVar("S", bound=Machine | PackSettings)

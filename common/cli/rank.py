@@ -11,11 +11,11 @@ import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from common import imports, launched, logs, stopping
 from common.cli import link
-from common.errors import Ending, OutOfMemory, Planned, RankCannotStart, RunFailed, Stopped
-from common.setting_types import seconds
+from common.runtime import imports, launched, logs, stopping
+from common.runtime.errors import Ending, OutOfMemory, Planned, RankCannotStart, RunFailed, Stopped
 from common.settings import Machine, Settings
+from common.settings.kinds import seconds
 
 if TYPE_CHECKING:
     from common.world import World

@@ -8,8 +8,8 @@ import re
 import sys
 from pathlib import Path
 
-from common.errors import InputError, suggest
 from common.files.atomic import new_folder
+from common.runtime.errors import InputError, suggest
 
 
 def names() -> list[str]:

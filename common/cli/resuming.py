@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from importlib import resources
 from typing import Any
 
-from common.errors import InputError
-from common.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record
+from common.runtime.errors import InputError
+from common.runtime.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record
 from common.settings import Settings
 
 Defaults = Mapping[str, Any]

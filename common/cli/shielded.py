@@ -11,8 +11,8 @@ import threading
 from importlib.metadata import entry_points
 from typing import Any
 
-from common import imports
-from common.stopping import STOP_SIGNALS, end_with_parent
+from common.runtime import imports
+from common.runtime.stopping import STOP_SIGNALS, end_with_parent
 
 
 def main() -> None:

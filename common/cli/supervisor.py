@@ -15,11 +15,11 @@ from typing import Any
 
 import psutil
 
-from common import stopping
 from common.cli import link
-from common.errors import Stopped
-from common.setting_types import seconds
+from common.runtime import stopping
+from common.runtime.errors import Stopped
 from common.settings import Machine, Settings
+from common.settings.kinds import seconds
 
 _POLL_SECONDS = 0.05
 _START_SECONDS, _EXIT_SECONDS = 20, 30

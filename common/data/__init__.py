@@ -4,16 +4,16 @@ This folder needs only torch and NumPy, and works when copied into another proje
 """
 
 from .batching import Cutter
-from .buckets import BucketBatchSampler
 from .drawing import Draws
+from .drop_in.buckets import BucketBatchSampler
+from .drop_in.proxy import DistributedProxySampler
+from .drop_in.retrofit import distribute
+from .drop_in.samplers import DistributedSampler, DistributedWeightedRandomSampler
 from .loader import Loader, make_loader
 from .once import build_once, one_at_a_time
 from .order import Purpose, key
 from .phases import Phase
 from .plan import Plan
-from .proxy import DistributedProxySampler
-from .retrofit import distribute
-from .samplers import DistributedSampler, DistributedWeightedRandomSampler
 from .seeding import seed_generators
 from .shard_index import index_shards, write_shards
 from .shards import TarShards

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset
 
 from .batching import Cutter, cut_for_own_loop
-from .buckets import Lengths, measure
 from .checks import check_whole
 from .drawing import Draws, Identity
+from .drop_in.buckets import Lengths, measure
 from .gathering import gather_in_order
 from .machine import auto_workers, prefetched
 from .order import Indices

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from common.data import build_once
-from common.errors import InputError
 from common.files.digest import digest_value
+from common.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import InputError
 from common.files.text import split_lines
+from common.runtime.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 200

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from common.data import one_at_a_time
-from common.errors import InputError
 from common.files.cache import cache_folder
+from common.runtime.errors import InputError
 
 T = TypeVar("T")
 

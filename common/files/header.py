@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
-from common.errors import InputError
 from common.files.delimited import Row
+from common.runtime.errors import InputError
 
 Header = Literal["auto", "yes", "no"]
 

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from common.data import build_once
-from common.errors import InputError
 from common.files.digest import digest_value
 from common.files.downloads import downloaded
+from common.runtime.errors import InputError
 
 
 def on_disk(data: Path, cache_dir: Path | None) -> Path:

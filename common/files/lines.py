@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from common.errors import InputError
 from common.files.text import encoding_of, opened
+from common.runtime.errors import InputError
 
 LONGEST_LINE = 1_000_000
 _SAMPLE_BYTES = 2**22

@@ -7,8 +7,8 @@ from pathlib import Path
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from common.errors import Ending, InputError
 from common.files.digest import digest_files
+from common.runtime.errors import Ending, InputError
 
 # Each rank would print a table of the weights that a new head lacks.
 transformers.logging.set_verbosity_error()

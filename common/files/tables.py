@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError, suggest
 from common.files.delimited import split_rows, usual_width
 from common.files.header import Header, column_name, find_header
 from common.files.text import read_text, split_lines
+from common.runtime.errors import InputError, suggest
 
 _FORMATS = {
     ".csv": "csv",

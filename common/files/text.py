@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from common.errors import InputError, RunFailed
 from common.files.atomic import new_folder
 from common.files.digest import digest_file
+from common.runtime.errors import InputError, RunFailed
 
 log = logging.getLogger(__name__)
 

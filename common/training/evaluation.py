@@ -14,15 +14,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from common import stopping
 from common.data import Draws, ShareLoader, seed_generators
 from common.data.batching import fill_batches
 from common.data.checks import checked_lengths
 from common.data.machine import to_device
 from common.data.shares import Collate, Indexable
 from common.files.atomic import write_json, write_json_lines, write_text
-from common.setting_types import by_hardware, is_by_hardware
+from common.runtime import stopping
 from common.settings import Machine
+from common.settings.kinds import by_hardware, is_by_hardware
 from common.training import out_of_memory
 from common.training.hardware import autocast, loader_for
 from common.training.shared_memory import with_workers_that_fit

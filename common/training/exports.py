@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from common.errors import InputError, RunFailed
 from common.files.atomic import new_folder
-from common.runs import MODEL_RECORD, read_record, write_record
+from common.runtime.errors import InputError, RunFailed
+from common.runtime.runs import MODEL_RECORD, read_record, write_record
 from common.training.checkpoints import copy_to_cpu
 from common.training.task import Task, Validation, choose_metric
 

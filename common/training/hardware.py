@@ -5,10 +5,10 @@ import os
 
 import torch
 
-from common import stopping
 from common.data import ShareLoader
 from common.data.machine import allowed_cores, auto_workers, cores_per_rank, visible_cores
 from common.data.shares import Collate, Indexable
+from common.runtime import stopping
 from common.settings import Machine, Settings
 from common.training.hardware_defaults import Gpu, Hardware, precision_advice
 from common.world import World

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from common.setting_types import by_hardware, is_by_hardware
 from common.settings import Machine, Settings
+from common.settings.kinds import by_hardware, is_by_hardware
 
 M = TypeVar("M", bound=Machine)
 

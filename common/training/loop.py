@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from common import logs, stopping
 from common.data import Cutter, Plan, Share, ShareLoader
-from common.errors import InputError, Planned, RunFailed, Stopped
+from common.runtime import logs, stopping
+from common.runtime.errors import InputError, Planned, RunFailed, Stopped
 from common.settings import Settings
 from common.training import exports, hardware, out_of_memory
 from common.training.copies import Lookahead, copied_ahead

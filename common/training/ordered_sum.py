@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from common.errors import RunFailed
+from common.runtime.errors import RunFailed
 from common.world import World
 from common.world.flat import views_like
 

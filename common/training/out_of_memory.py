@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from common.errors import OutOfMemory, RunFailed
+from common.runtime.errors import OutOfMemory, RunFailed
 
 
 @contextmanager

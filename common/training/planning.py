@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from common.data import Cutter, Plan
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.settings import Settings
 from common.training.task import Task
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from common.data import Plan
-from common.errors import InputError
-from common.runs import FORK_RECORD, RUN_RECORD, read_record, write_record
+from common.runtime.errors import InputError
+from common.runtime.runs import FORK_RECORD, RUN_RECORD, read_record, write_record
 from common.settings import Settings
 from common.training import checkpoints
 from common.training.step import Stepper

@@ -5,8 +5,8 @@ import re
 import sys
 
 from common.data import Plan
-from common.errors import InputError
-from common.runs import FORK_RECORD, last_state, read_record
+from common.runtime.errors import InputError
+from common.runtime.runs import FORK_RECORD, last_state, read_record
 from common.settings import Settings
 from common.training.progress import Progress, plan_changes
 from common.training.run_folder import RunFolder

@@ -11,12 +11,12 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from common.config_file import write_config
-from common.errors import InputError, NothingToResume
 from common.files.atomic import recover_folder
 from common.files.digest import digest_files, digest_value
-from common.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record, write_record
+from common.runtime.errors import InputError, NothingToResume
+from common.runtime.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record, write_record
 from common.settings import Settings, flag
+from common.settings.config_file import write_config
 from common.training import checkpoints
 from common.world import World
 

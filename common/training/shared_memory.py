@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from common.errors import InputError
-from common.setting_types import by_hardware, is_by_hardware
+from common.runtime.errors import InputError
 from common.settings import Machine
+from common.settings.kinds import by_hardware, is_by_hardware
 from common.world import World
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.data import Share, seed_generators
 from common.data.machine import to_device
-from common.errors import RunFailed
+from common.runtime.errors import RunFailed
 from common.settings import Settings
 from common.training.averaging import WeightAverage
 from common.training.hardware import autocast

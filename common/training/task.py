@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.data import Phase, Purpose, key, seed_generators
 from common.data.shares import Collate, Indexable
-from common.errors import InputError, suggest
+from common.runtime.errors import InputError, suggest
 from common.training.evaluation import Scores
 from common.training.exhibits import Exhibit
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from common import logs
 from common.files.atomic import json_line, write_text
-from common.runs import logged_lines
+from common.runtime import logs
+from common.runtime.runs import logged_lines
 from common.settings import Settings
 from common.training.evaluation import Scores, describe
 from common.training.exhibits import Exhibit

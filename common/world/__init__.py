@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from common import launched
-from common.errors import InputError, RankCannotStart
+from common.runtime import launched
+from common.runtime.errors import InputError, RankCannotStart
 from common.world import gpus
 from common.world.base import World
 from common.world.distributed import DistributedWorld

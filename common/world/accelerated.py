@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.world.base import World
 from common.world.distributed import DistributedWorld, ddp_options
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from common.errors import Ending
+from common.runtime.errors import Ending
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.launched import STORE_VARIABLE
+from common.runtime.launched import STORE_VARIABLE
 from common.world.base import T, World
 
 # The watchdog ends a hang. Unlike a timeout, it knows a rank that still builds its cache from a dead one.

@@ -12,7 +12,7 @@ import horovod.torch as hvd
 import torch
 from torch import Tensor, nn
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.world.base import T, World
 from common.world.distributed import PATIENCE
 from common.world.flat import views_like

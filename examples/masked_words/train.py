@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from common.cli import train_as_script
-from common.errors import InputError
-from common.runs import model_folder
+from common.runtime.errors import InputError
+from common.runtime.runs import model_folder
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 

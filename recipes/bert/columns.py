@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from common.errors import InputError
 from common.files.header import column_name, is_number
 from common.files.tables import Table
+from common.runtime.errors import InputError
 from recipes.bert.config import LabelOptions, TextOptions
 
 _PAIRS = (

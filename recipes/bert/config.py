@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from common.errors import InputError
 from common.files.header import Header
-from common.setting_types import Count, Free, Whole
+from common.runtime.errors import InputError
 from common.settings import EvalSettings, PredictSettings, Recipe, Settings
+from common.settings.kinds import Count, Free, Whole
 
 Kind = Literal["classification", "multi-label", "regression"]
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 import common.files
-from common.errors import InputError
 from common.files.cache import cached
 from common.files.digest import digest_files
 from common.files.hub_data import on_disk
 from common.files.ragged import Ragged, write_ragged
+from common.runtime.errors import InputError
 from recipes.bert.config import Config, LabelOptions
 from recipes.bert.demo import demo_folder
 from recipes.bert.examples import Examples, read_examples

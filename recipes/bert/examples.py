@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
 from common.files.lines import LONGEST_LINE
 from common.files.tables import Table, read_table
+from common.runtime.errors import InputError
 from recipes.bert.columns import Columns, find_columns, is_cola, is_qqp, known_names
 from recipes.bert.config import LabelOptions, TextOptions
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import InputError, suggest
 from common.files.header import is_number
+from common.runtime.errors import InputError, suggest
 from recipes.bert.config import Kind
 from recipes.bert.examples import Examples
 

@@ -12,8 +12,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from common.errors import InputError
 from common.files import pretrained
+from common.runtime.errors import InputError
 from recipes.bert.labels import Labels
 from recipes.bert.schema import Schema
 

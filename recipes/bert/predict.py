@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import InputError
 from common.files.hub_data import on_disk
 from common.files.lines import read_lines
 from common.files.results import write_rows
+from common.runtime.errors import InputError
 from common.training import report_scores
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig

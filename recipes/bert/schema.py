@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from common.errors import InputError
 from common.files.atomic import write_json
+from common.runtime.errors import InputError
 from recipes.bert.columns import Columns
 from recipes.bert.labels import Labels
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from common.data import Purpose, key
 from common.data.order import keys
-from common.errors import InputError
 from common.files.tables import table_format
+from common.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from common.runs import read_typed_record, write_record
+from common.runtime.runs import read_typed_record, write_record
 from recipes.imagenet.config import ViewOptions
 
 _FILE = "classifier.json"

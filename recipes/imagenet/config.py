@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from common.errors import InputError
-from common.setting_types import Amount, Count, Fraction, Free, Whole
+from common.runtime.errors import InputError
 from common.settings import EvalSettings, PackSettings, PredictSettings, Recipe, Settings
+from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 from recipes.imagenet.phases import parse_phases
 
 Side = Annotated[int, Meta(ge=8, le=4096)]

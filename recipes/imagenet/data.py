@@ -9,8 +9,8 @@ import numpy as np
 
 from common.data import Purpose, key
 from common.data.order import permute
-from common.errors import InputError, suggest
-from common.runs import read_typed_record
+from common.runtime.errors import InputError, suggest
+from common.runtime.runs import read_typed_record
 from recipes.imagenet import kaggle, named
 from recipes.imagenet.config import ReadOptions, SplitOptions
 from recipes.imagenet.images import FolderImages, Images, ShardImages

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from common.data import seed_generators
 from common.data.seeding import generators_restored
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.imagenet.decoding import decode
 from recipes.imagenet.fast_jpeg import plain_jpeg
 from recipes.imagenet.phases import Crop

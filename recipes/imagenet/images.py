@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data import TarShards
-from common.errors import InputError
 from common.files.digest import digest_arrays, digest_value
+from common.runtime.errors import InputError
 from recipes.imagenet.decoding import BadImage
 from recipes.imagenet.index import Index, plain_name
 from recipes.imagenet.phases import Crop

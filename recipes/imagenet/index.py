@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from common.data.machine import allowed_cores
-from common.errors import InputError
 from common.files.cache import cached
 from common.files.digest import digest_files
 from common.files.ragged import Ragged, write_ragged
+from common.runtime.errors import InputError
 from recipes.imagenet.decoding import BadImage, NotAnImage, decode
 from recipes.imagenet.fast_jpeg import plain_jpeg
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import InputError
 from common.files.tables import read_table
+from common.runtime.errors import InputError
 from recipes.imagenet.index import Index, plain_name
 
 _PATH_TO_IMAGES = ("ILSVRC", "Data", "CLS-LOC")

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from common.errors import InputError
-from common.runs import model_folder
+from common.runtime.errors import InputError
+from common.runtime.runs import model_folder
 from common.training.exports import read_weights, save_weights
 from recipes.imagenet import zoo
 from recipes.imagenet.card import Card

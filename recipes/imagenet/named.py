@@ -6,10 +6,10 @@ from pathlib import Path
 from torchvision import datasets
 
 from common.data import build_once
-from common.errors import InputError, suggest
 from common.files.cache import cached
 from common.files.digest import digest_file
 from common.files.downloads import downloaded
+from common.runtime.errors import InputError, suggest
 from recipes.imagenet.demo import demo_folder
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from common.data import TarShards, write_shards
 from common.data.machine import allowed_cores
 from common.files.atomic import filled_whole
-from common.runs import write_record
+from common.runtime.runs import write_record
 from recipes.imagenet.config import PackConfig
 from recipes.imagenet.data import PACK_RECORD, Packed, load_corpus
 from recipes.imagenet.decoding import decode

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from common.errors import InputError, suggest
+from common.runtime.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from recipes.imagenet.config import Config

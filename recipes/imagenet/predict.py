@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import InputError
 from common.files.results import write_rows
 from common.files.text import read_text, split_lines
+from common.runtime.errors import InputError
 from common.training import report_scores
 from common.training.exports import read_weights
 from common.world import World

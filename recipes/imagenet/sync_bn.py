@@ -7,7 +7,7 @@ import importlib
 
 from torch import nn
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.world import World
 from recipes.imagenet.config import Config
 from recipes.imagenet.model import Classifier

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torchvision import models
 
-from common.errors import InputError, suggest
+from common.runtime.errors import InputError, suggest
 from recipes.imagenet.card import Card
 
 _TIMM = "timm/"

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import TensorDataset
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.settings import Machine
 from recipes.mnist.idx import find_idx, read_idx, torchvision_idx
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import InputError, suggest
 from common.files.downloads import downloaded
 from common.files.text import read_bytes
+from common.runtime.errors import InputError, suggest
 
 
 def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 
 
 class Network(nn.Module):

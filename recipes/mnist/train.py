@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from common.cli import train_as_script
 from common.files.digest import digest_arrays
-from common.runs import model_folder
+from common.runtime.runs import model_folder
 from common.settings import Settings
 from common.training import Objective, Task, seed_weights, train
 from common.training.exports import save_weights

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from transformers.audio_utils import mel_filter_bank
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.tacotron2.config import Audio
 
 Floats = NDArray[np.float32]

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from common.errors import InputError, suggest
-from common.runs import read_typed_record, write_record
+from common.runtime.errors import InputError, suggest
+from common.runtime.runs import read_typed_record, write_record
 from recipes.tacotron2 import english
 from recipes.tacotron2.config import Audio, Layout
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from common.errors import InputError
-from common.setting_types import Amount, Count, Fraction, Free, Whole
+from common.runtime.errors import InputError
 from common.settings import EvalSettings, PredictSettings, Recipe, Settings
+from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 

@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from common.data import Purpose, key
 from common.data.order import permute
-from common.errors import InputError
 from common.files.digest import digest_value
 from common.files.ragged import Ragged
+from common.runtime.errors import InputError
 from recipes.tacotron2 import english
 from recipes.tacotron2.card import Card, normalised
 from recipes.tacotron2.config import Audio, Config, Layout

@@ -6,9 +6,9 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import InputError
 from common.files.header import TITLE_ROWS, column_name
 from common.files.lines import delimited_rows
+from common.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 

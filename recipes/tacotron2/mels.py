@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from common.data.machine import allowed_cores
-from common.errors import InputError
 from common.files.cache import cached
 from common.files.digest import digest_file
 from common.files.ragged import Ragged, write_ragged
+from common.runtime.errors import InputError
 from recipes.tacotron2.audio import Floats, mel_filters, mel_of_file
 from recipes.tacotron2.config import Audio
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.settings import flag
 from common.training.exports import read_weights, save_weights
 from recipes.tacotron2.card import FIRST_LETTER, PAD, Card

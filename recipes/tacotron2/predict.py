@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import InputError
 from common.files.atomic import write_json_lines
 from common.files.lines import read_lines
+from common.runtime.errors import InputError
 from common.training import predict_rows, report_scores
 from common.world import World
 from recipes.tacotron2.audio import Floats, as_wav

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from common.cli import train_as_script
 from common.files.digest import digest_file
-from common.runs import model_folder
+from common.runtime.runs import model_folder
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.tacotron2 import loss, pictures

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.tacotron2.audio import FLOOR, Floats, mel_filters
 from recipes.tacotron2.config import Audio
 

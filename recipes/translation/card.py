@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from common.errors import InputError
-from common.runs import read_typed_record, write_record
+from common.runtime.errors import InputError
+from common.runtime.runs import read_typed_record, write_record
 from recipes.translation.config import Direction, Search
 
 FILE = "translator.json"

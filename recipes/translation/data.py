@@ -17,11 +17,11 @@ from torch.utils.data import ConcatDataset
 from transformers import PreTrainedTokenizerFast
 
 from common.data import mixing_weights
-from common.errors import InputError
 from common.files import header, lines
 from common.files.cache import cached
 from common.files.digest import digest_files
 from common.files.hub_data import on_disk
+from common.runtime.errors import InputError
 from recipes.translation import vocabulary
 from recipes.translation.card import Card
 from recipes.translation.config import Config, Direction, Files

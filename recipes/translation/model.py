@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-from common.errors import InputError
 from common.files.pretrained import is_at_hand, loading
+from common.runtime.errors import InputError
 from recipes.translation import card as cards
 from recipes.translation.card import Card
 from recipes.translation.config import Config, Direction

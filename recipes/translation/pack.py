@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from common.data import write_shards
 from common.files.atomic import filled_whole
-from common.runs import write_record
+from common.runtime.runs import write_record
 from recipes.translation.config import PackConfig
 from recipes.translation.data import locate, summarise
 from recipes.translation.splits import PACK_RECORD, Packed, PackedSet

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from common.data import TarShards
-from common.errors import InputError
 from common.files.digest import digest_files
 from common.files.header import TITLE_ROWS
 from common.files.lines import delimited_rows, read_lines
 from common.files.tables import table_format
+from common.runtime.errors import InputError
 from recipes.translation.config import Direction
 from recipes.translation.languages import bare, columns_of, count_languages, names_pair
 

@@ -4,12 +4,12 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import InputError
 from common.files.atomic import write_text
 from common.files.hub_data import on_disk
 from common.files.lines import read_lines
 from common.files.results import write_rows
 from common.files.tables import table_format
+from common.runtime.errors import InputError
 from common.training import report_scores
 from common.world import World
 from recipes.translation.card import Card

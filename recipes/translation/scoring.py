@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.settings import Machine
 from common.training import Exhibit, Listing, Scores, predict_rows
 from common.world import World

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from common.errors import InputError
 from common.files.tables import table_format
-from common.runs import read_typed_record
+from common.runtime.errors import InputError
+from common.runtime.runs import read_typed_record
 from recipes.translation.config import Direction, ScoredFiles
 from recipes.translation.languages import language_of, names_pair, spellings
 from recipes.translation.pairs import PairSet, is_table

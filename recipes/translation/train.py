@@ -7,7 +7,7 @@ from torch import Tensor
 
 from common.cli import train_as_script
 from common.files import pretrained
-from common.runs import model_folder
+from common.runtime.runs import model_folder
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.translation import data, vocabulary

@@ -16,9 +16,9 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from common.errors import InputError
 from common.files.digest import digest_value
 from common.files.pretrained import is_at_hand, loading
+from common.runtime.errors import InputError
 
 PAD, END = "<pad>", "</s>"
 

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from common.cli.options import training_settings
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.bert.data import load_corpus
 from recipes.bert.model import Pretrained
 from support import SHARED, needs_shared

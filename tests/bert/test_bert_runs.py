@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from common.cli.options import training_settings
-from common.errors import InputError, Stopped
+from common.runtime.errors import InputError, Stopped
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig
 from recipes.bert.labels import Labels

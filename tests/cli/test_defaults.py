@@ -15,7 +15,7 @@ import pytest
 from common.cli import calling
 from common.cli.options import parse_flags, read_command, recipe_of
 from common.cli.rank import Job
-from common.errors import InputError, NothingToResume
+from common.runtime.errors import InputError, NothingToResume
 from common.settings import Settings
 from common.training import evaluation, hardware, shared_memory
 from common.training.hardware_defaults import Gpu, Hardware, fitted, precision_advice

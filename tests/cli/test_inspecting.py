@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from common.cli.compare import compare
-from common.errors import InputError, Planned
+from common.runtime.errors import InputError, Planned
 from common.settings import EvalSettings, PredictSettings
 from support import lines, samestep, train_recipe
 from toy.encoder import write_csv

@@ -10,10 +10,10 @@ import yaml
 from kubernetes_validate import validate_file
 from packaging.requirements import Requirement
 
-from common import launched
 from common.cli import launch, main
 from common.cli.options import training_settings
-from common.launch_settings import read_hosts
+from common.runtime import launched
+from common.settings.launch import read_hosts
 from support import ROOT
 
 

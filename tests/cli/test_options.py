@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from common.cli.options import training_settings
-from common.config_file import write_config
-from common.errors import InputError
-from common.setting_types import seconds
+from common.runtime.errors import InputError
+from common.settings.config_file import write_config
+from common.settings.kinds import seconds
 from support import run, samestep
 
 

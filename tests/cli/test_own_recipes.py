@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from common.cli import recipes
-from common.errors import InputError
+from common.runtime.errors import InputError
 from support import EXACT, ROOT, lines, needs_horovod, results, run, samestep, train_recipe, weights_hash
 from toy.encoder import write_colours
 from toy.every_recipe import tiny

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.world import choose_device, gpus
 from common.world.gpus import Findings, explain
 from support import python_path, run, samestep

@@ -12,9 +12,9 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.config_file import read_config
-from common.errors import InputError
 from common.files.lines import read_lines
+from common.runtime.errors import InputError
+from common.settings.config_file import read_config
 from recipes.bert.config import LabelOptions
 from recipes.bert.examples import read_examples
 from recipes.bert.labels import learn_labels

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.errors import InputError
 from common.files import lines
 from common.files.lines import delimited_rows, read_lines
+from common.runtime.errors import InputError
 
 LINES = ["Grüße, sagt er", "", "café\tcrème"]
 TEXT = "\n".join(LINES) + "\n"

@@ -8,10 +8,10 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 import pytest
 
-from common.errors import InputError
 from common.files.atomic import json_line, new_folder, recover_folder, write_text
 from common.files.cache import cached
 from common.files.ragged import Ragged, write_ragged
+from common.runtime.errors import InputError
 from support import on_ranks
 
 

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from common.errors import InputError
 from common.files.tables import read_table
 from common.files.text import read_text, split_lines
+from common.runtime.errors import InputError
 
 ROWS = [["café au lait, please", "1"], ["NA", "0"], ["null", "1"], ["it costs 5 €", "0"], ["007", "1"]]
 CLEAN = 'text,label\n"café au lait, please",1\nNA,0\nnull,1\nit costs 5 €,0\n007,1\n'

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision import transforms
 
 from common.data import seed_generators
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.imagenet import gpu_jpeg
 from recipes.imagenet.card import Card
 from recipes.imagenet.config import laptop, v2

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import CIFAR10, Imagenette
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.imagenet import index
 from recipes.imagenet.config import PackConfig, SplitOptions
 from recipes.imagenet.data import load_corpus, load_scored

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torchvision import models
 
 from common.cli.options import training_settings
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.imagenet.card import Card
 from recipes.imagenet.config import RECIPE, EvalConfig, PackConfig, PredictConfig
 from recipes.imagenet.model import Classifier, starting_model

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import MNIST
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from common.settings import EvalSettings, PredictSettings
 from recipes.mnist.idx import read_idx
 from recipes.mnist.predict import evaluate, predict

@@ -3,71 +3,78 @@
 import importlib
 import shutil
 import sys
+from functools import cache
 
 import griffe
-import pytest
 
+from common.runtime.moved import MOVED
 from support import ROOT, python_path, results, run
 from toy.every_recipe import tiny
 
 PACKAGES = ("common", "recipes")
 
 
-def load(package, folder):
-    loaded = griffe.load(package, search_paths=[folder], try_relative_path=False, allow_inspection=False)
-    for module in modules_of(loaded):
-        module.exports = None  # A name without an underscore is public, even if __all__ leaves it out.
-    return loaded
+@cache
+def load(folder):
+    loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False)
+    for name in PACKAGES:
+        loader.load(name, try_relative_path=False)
+    return loader.modules_collection
 
 
-def modules_of(module):
-    yield module
-    for member in module.members.values():
-        if not member.is_alias and member.is_module and not member.name.startswith("_"):
-            yield from modules_of(member)
-
-
-def breaks(old, new):
-    def is_harmless(change):
-        if change.kind is griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT:
-            return str(change.new_value.default) == f"by_hardware({change.old_value.default})"
-        # That is the source text of an assignment, which is no part of an interface.
-        return change.kind is griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE
-
-    return [change.explain() for change in griffe.find_breaking_changes(old, new) if not is_harmless(change)]
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_functions_classes_and_parameters_are_as_released(package, released_code):
-    assert breaks(load(package, released_code), load(package, ROOT)) == []
-
-
-@pytest.mark.parametrize(
-    ("file", "old", "new"),
-    [
-        ("settings.py", "lr: Amount = 1e-3", "lr: Amount = 2e-3"),
-        ("settings.py", "def flag(name", "def flag(setting"),
-        ("cli/launch.py", "def start(", "def begin("),
-    ],
-)
-def test_a_break_is_noticed(released_code, tmp_path, file, old, new):
-    changed = shutil.copytree(released_code / "common", tmp_path / "common") / file
-    changed.write_text(changed.read_text().replace(old, new))
-    assert breaks(load("common", released_code), load("common", tmp_path))
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_every_released_name_is_importable_from_where_it_was(package, released_code):
-    released = griffe.load(package, search_paths=[released_code], try_relative_path=False)
-    missing = []
-    for module in modules_of(released):
-        if module.path == "common.world.horovod" and not importlib.util.find_spec("horovod"):
+def public_names(module):
+    """What a module and those below it define or export. Each comes with its module."""
+    for name, member in module.members.items():
+        if name.startswith("_"):
             continue
-        names = [n for n, member in module.members.items() if not member.is_alias and not member.is_module]
-        names = [name for name in [*names, *map(str, module.exports or ())] if not name.startswith("_")]
-        today = importlib.import_module(module.path)
-        missing += [f"{module.path}.{name}" for name in names if not hasattr(today, name)]
-    assert missing == []
+        if not member.is_alias and member.is_module:
+            if member.path != "common.world.horovod" or importlib.util.find_spec("horovod"):
+                yield from public_names(member)
+        elif not member.is_alias or name in (module.exports or ()):
+            yield module, name
+
+
+def is_harmless(change):
+    if change.kind is griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT:
+        return str(change.new_value.default) == f"by_hardware({change.old_value.default})"
+    # That is the source text of an assignment, which is no part of an interface.
+    return change.kind is griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE
+
+
+def breaks(released):
+    """Python says what an old name means today, wherever it has moved, and griffe compares the two."""
+    for module, name in (found for package in PACKAGES for found in public_names(load(released)[package])):
+        old = module.members[name]
+        if not hasattr(today := importlib.import_module(module.path), name):
+            yield f"{module.path}.{name} is gone"
+        elif not old.is_alias and (old.is_function or old.is_class):
+            now = getattr(today, name)
+            before, after = griffe.Module("before"), griffe.Module("after")
+            before.members[name], after.members[name] = (
+                old,
+                load(ROOT)[f"{now.__module__}.{now.__qualname__}"],
+            )
+            old.public = after.members[name].public = True
+            yield from (
+                c.explain() for c in griffe.find_breaking_changes(before, after) if not is_harmless(c)
+            )
+
+
+def test_every_released_name_is_importable_from_where_it_was_with_its_parameters(released_code):
+    assert list(breaks(released_code)) == []
+
+
+def test_a_break_is_noticed(released_code, tmp_path):
+    other = shutil.copytree(released_code, tmp_path / "other")
+    for file, old, new in [
+        ("settings.py", "lr: Amount = 1e-3", "lr: Amount = 2e-3"),
+        ("errors.py", "def suggest(word", "def suggest(typed"),
+        ("cli/launch.py", "def start(", "def begin("),
+        ("world/base.py", "def on_main(", "def on_first("),
+    ]:
+        (other / "common" / file).write_text((other / "common" / file).read_text().replace(old, new))
+    found = "\n".join(breaks(other))
+    assert all(name in found for name in ("lr", "typed", "launch.begin is gone", "on_first")), found
 
 
 def test_recipes_that_the_release_copied_train_on_todays_library(released_code, tmp_path):
@@ -80,3 +87,15 @@ def test_recipes_that_the_release_copied_train_on_todays_library(released_code, 
         commands.append((f"my_{name}", list(map(str, flags))))
     run(sys.executable, "-c", script.format(commands), cwd=tmp_path)
     assert [results(tmp_path / flags[-1])["step"] for _, flags in commands] == [2] * 5
+
+
+def test_an_old_name_means_the_very_module_and_only_the_table_knows_it():
+    from common import logs
+    from common.errors import InputError
+
+    assert logs is sys.modules["common.runtime.logs"] and logs.__spec__.name == "common.runtime.logs"
+    assert InputError is sys.modules["common.runtime.errors"].InputError
+    old_modules = [old for old in MOVED if ":" not in old]
+    for folder in ("benchmarks", "common", "examples", "recipes"):
+        for file in (ROOT / folder).rglob("*.py"):
+            assert not [old for old in old_modules if f"from {old} import" in file.read_text()], file

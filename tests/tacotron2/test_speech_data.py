@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.cli.options import training_settings
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.tacotron2 import english, mels
 from recipes.tacotron2.audio import log_mel, mel_of_file, read_sound
 from recipes.tacotron2.card import normalised

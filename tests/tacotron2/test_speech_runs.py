@@ -6,7 +6,7 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import EvalConfig, PredictConfig
 from recipes.tacotron2.predict import evaluate, predict

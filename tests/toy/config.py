@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from common.setting_types import Free
 from common.settings import Recipe, Settings
+from common.settings.kinds import Free
 
 
 @dataclass(frozen=True, kw_only=True)

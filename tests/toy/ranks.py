@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from common.errors import Stopped
+from common.runtime.errors import Stopped
 from common.training.hardware import configure
 from support import on_ranks
 from toy.config import laptop

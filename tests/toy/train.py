@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common import launched
 from common.cli import train_as_script
 from common.data import Purpose, key, seed_generators
-from common.errors import InputError
+from common.runtime import launched
+from common.runtime.errors import InputError
 from common.training import Listing, Objective, Picture, Scores, Sound, Task, Validation, predict_rows, train
 
 

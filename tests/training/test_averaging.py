@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from common.cli.options import training_settings
-from common.errors import Stopped
+from common.runtime.errors import Stopped
 from support import CPU, losses, weights_hash
 from toy.train import main
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 import torch
 
-from common.errors import InputError, RunFailed
+from common.runtime.errors import InputError, RunFailed
 from common.training import checkpoints
 from support import on_ranks
 

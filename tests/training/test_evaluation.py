@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from common.errors import InputError
-from common.runs import read_record
+from common.runtime.errors import InputError
+from common.runtime.runs import read_record
 from common.training import predict_rows
 from support import CPU, lines, on_ranks, results, weights_hash
 from toy.config import laptop

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from support import CPU, lines
 from toy import train as toy
 from toy.config import laptop

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from common.data import Cutter, Plan, ShareLoader
-from common.errors import RunFailed
+from common.runtime.errors import RunFailed
 from common.settings import Settings
 from common.training import Objective, Stepper, ordered_sum
 from common.world import distributed, join

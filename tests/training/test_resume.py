@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from common.errors import InputError, Stopped
+from common.runtime.errors import InputError, Stopped
 from support import CPU, contents, lines, losses, results, weights_hash
 from toy.config import laptop
 from toy.ranks import train_toy

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import toy.train
-from common import stopping
-from common.errors import InputError, RunFailed, Stopped
+from common.runtime import stopping
+from common.runtime.errors import InputError, RunFailed, Stopped
 from common.training import checkpoints
 from common.training.hardware import configure
 from common.training.saver import Saver

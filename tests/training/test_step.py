@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from common.data import Cutter, Plan, ShareLoader, seed_generators
-from common.errors import RunFailed
+from common.runtime.errors import RunFailed
 from common.training import Stepper
 from common.training.optimizers import make_optimizer
 from support import lines, on_ranks

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from common import logs
 from common.cli.options import training_settings
+from common.runtime import logs
 from common.training import stragglers
 from common.training.step import StepResult
 from common.training.tracking import Tracker

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.translation import data, vocabulary
 from recipes.translation.card import Card
 from recipes.translation.config import Files, PackConfig, laptop

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 from recipes.translation import fused_loss
 from recipes.translation.card import Card
 from recipes.translation.config import EvalConfig, PackConfig, PredictConfig, laptop

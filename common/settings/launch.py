@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from common.errors import InputError
 from common.files.text import read_text, split_lines
-from common.setting_types import Count, Once, Whole, seconds
+from common.runtime.errors import InputError
+from common.settings.kinds import Count, Once, Whole, seconds
 
 Launcher = Literal["auto", "python", "torchrun", "accelerate", "horovod"]
 

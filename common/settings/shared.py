@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 import tyro
 from msgspec import Meta
 
-from common.errors import InputError
-from common.launch_settings import Launch
-from common.runs import check_outside_runs, check_scores_folder
-from common.setting_types import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds
+from common.runtime.errors import InputError
+from common.runtime.runs import check_outside_runs, check_scores_folder
+from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds
+from common.settings.launch import Launch
 
 # In --help, the setting's own description says what the default is.
 _DESCRIBED = tyro.conf.arg(help_behavior_hint="")
@@ -40,6 +40,8 @@ class Machine(Launch):
     """Rows in an evaluation batch, where the two limits above allow it."""
     cache_dir: Once[Path | None] = None
     """For prepared data. Default: $SAMESTEP_CACHE, else ~/.cache/samestep."""
+    encoding: str | None = None
+    """The encoding of the data's text files, such as cp1250. Default: detected for each file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,8 @@ class PackSettings:
     """A new folder for the shards."""
     cache_dir: Path | None = None
     """For prepared data. Default: $SAMESTEP_CACHE, else ~/.cache/samestep."""
+    encoding: str | None = None
+    """The encoding of the data's text files, such as cp1250. Default: detected for each file."""
 
     def check(self) -> None:
         if self.out.is_file() or any(self.out.glob("[!.]*")):

@@ -8,11 +8,11 @@ from typing import Any, get_type_hints
 import msgspec
 import tomli_w
 
-from common.errors import InputError, suggest
 from common.files.atomic import write_text
 from common.files.text import read_text
-from common.setting_types import is_by_hardware
-from common.settings import Settings
+from common.runtime.errors import InputError, suggest
+from common.settings.kinds import is_by_hardware
+from common.settings.shared import Settings
 
 # TOML has no null. The command line spells it this way too.
 _NONE = "None"

@@ -6,7 +6,7 @@ Importing torch makes a million objects that live for good, and each full collec
 import gc
 import importlib
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 
 _USUAL = gc.get_threshold()
 

@@ -6,14 +6,14 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
-from .batching import Cutter, cut_for_own_loop
-from .checks import check_whole
-from .drawing import Draws, Identity
-from .plan import Plan
-from .position import Resumable
-from .ranks import find_place
-from .seeding import generators_restored, seed_generators
-from .shares import Indexable
+from ..batching import Cutter, cut_for_own_loop
+from ..checks import check_whole
+from ..drawing import Draws, Identity
+from ..plan import Plan
+from ..position import Resumable
+from ..ranks import find_place
+from ..seeding import generators_restored, seed_generators
+from ..shares import Indexable
 
 Lengths = ArrayLike | Callable[[Any], Any]
 """A length, or several, for each row; or a function that gives them for one item of the dataset."""

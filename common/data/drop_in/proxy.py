@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .drawing import Identity
-from .order import Indices, Purpose, key
+from ..drawing import Identity
+from ..order import Indices, Purpose, key
+from ..seeding import generators_restored, seed_generators
+from ..wrappers import is_distributed, parts_of, set_epoch
 from .samplers import DistributedSampler
-from .seeding import generators_restored, seed_generators
-from .wrappers import is_distributed, parts_of, set_epoch
 
 
 class DistributedProxySampler(DistributedSampler):

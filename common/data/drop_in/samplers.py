@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from .checks import check_whole
-from .drawing import Drawing, Identity
-from .order import Indices
-from .position import Resumable
-from .ranks import find_place
+from ..checks import check_whole
+from ..drawing import Drawing, Identity
+from ..order import Indices
+from ..position import Resumable
+from ..ranks import find_place
 
 _CHUNK = 65_536
 

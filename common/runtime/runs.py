@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from common.errors import InputError
 from common.files.atomic import write_json
+from common.runtime.errors import InputError
 
 T = TypeVar("T")
 

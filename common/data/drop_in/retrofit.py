@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from .loader import Loader, make_loader
+from ..loader import Loader, make_loader
+from ..ranks import Place, find_place
+from ..wrappers import is_distributed, knows_its_rank
 from .proxy import DistributedProxySampler
-from .ranks import Place, find_place
 from .samplers import DistributedSampler
-from .wrappers import is_distributed, knows_its_rank
 
 _WORKER_SETTINGS = ("pin_memory", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers")
 

@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar, cast
 
 from msgspec import Meta
 
-from common.errors import InputError
+from common.runtime.errors import InputError
 
 _T = TypeVar("_T")
 Free = Annotated[_T, "free"]

@@ -1,0 +1,1 @@
+"""Samplers and retrofits, for code that builds its own DataLoader."""

@@ -1,0 +1,1 @@
+"""What surrounds a command: errors, logs, stop signals, its launcher and its run folder."""

@@ -1,0 +1,13 @@
+"""The typed settings, their files and their kinds. Nothing here imports torch, so that --help is quick."""
+
+from common.settings.shared import (
+    EvalSettings,
+    Machine,
+    PackSettings,
+    PredictSettings,
+    Recipe,
+    Settings,
+    flag,
+)
+
+__all__ = ["EvalSettings", "Machine", "PackSettings", "PredictSettings", "Recipe", "Settings", "flag"]
