@@ -13,6 +13,7 @@ from common.runtime.errors import InputError, suggest
 
 
 def names() -> list[str]:
+    """The built-in recipes, and then those in the working folder."""
     return list(dict.fromkeys([*_built_in(), *_own()]))
 
 
@@ -39,6 +40,7 @@ def package_of_run(recorded: object, run: Path) -> str:
 
 
 def copy(source: str, name: str) -> None:
+    """Copies the Python files of the recipe `source` into a new folder `name` in the working folder."""
     if not (name.replace("-", "_").isidentifier() and name.isascii()) or keyword.iskeyword(name):
         raise InputError(f"{name!r} can't name a recipe. Use letters, digits, - and _, with a letter first.")
     if os.path.lexists(name) or name in _built_in():
@@ -49,15 +51,22 @@ def copy(source: str, name: str) -> None:
     try:
         with new_folder(Path(name)) as folder:
             for file in origin.rglob("*.py"):
-                code = file.read_text(encoding="utf-8")
-                # With relative imports, the folder may be renamed.
-                code = re.sub(rf"\bfrom {re.escape(package)}(\.|(?= import))", "from .", code)
+                inside = file.relative_to(origin)
+                code = _with_relative_imports(file.read_text(encoding="utf-8"), package, inside)
                 code = code.replace(f"train.sh {origin.name}", f"train.sh {name}")
-                (target := folder / file.relative_to(origin)).parent.mkdir(parents=True, exist_ok=True)
+                target = folder / inside
+                target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_text(code, encoding="utf-8")
     except OSError as error:
         raise InputError(f"can't write {name}: {error.strerror}") from None
     print(f"{name}/ is a copy of {source}. Read {name}/train.py, and run it with: samestep train {name}")
+
+
+def _with_relative_imports(code: str, package: str, file: Path) -> str:
+    """Makes a file import from its own copy of the recipe, whatever the copy's folder is renamed to."""
+    # One dot is the file's own folder, and each further dot goes up a level.
+    to_top = "." * len(file.parts)
+    return re.sub(rf"\bfrom {re.escape(package)}(\.|(?= import))", f"from {to_top}", code)
 
 
 def _refuse_taken(name: str) -> None:

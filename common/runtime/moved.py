@@ -26,6 +26,16 @@ MOVED = {
     "common.runs": "common.runtime.runs",
     "common.setting_types": "common.settings.kinds",
     "common.stopping": "common.runtime.stopping",
+    "recipes.bert.columns": "recipes.bert.formats.columns",
+    "recipes.bert.examples": "recipes.bert.formats.examples",
+    "recipes.bert.splits": "recipes.bert.formats.splits",
+    "recipes.imagenet.kaggle": "recipes.imagenet.formats.kaggle",
+    "recipes.imagenet.named": "recipes.imagenet.formats.named",
+    "recipes.mnist.idx": "recipes.mnist.formats.idx",
+    "recipes.tacotron2.lists": "recipes.tacotron2.formats.lists",
+    "recipes.translation.languages": "recipes.translation.formats.languages",
+    "recipes.translation.pairs": "recipes.translation.formats.pairs",
+    "recipes.translation.splits": "recipes.translation.formats.splits",
 }
 """From an old place to today's. A place is a `module`, or a `module:name` where only that has moved."""
 

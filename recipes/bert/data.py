@@ -18,10 +18,10 @@ from common.files.ragged import Ragged, write_ragged
 from common.runtime.errors import InputError
 from recipes.bert.config import Config, LabelOptions
 from recipes.bert.demo import demo_folder
-from recipes.bert.examples import Examples, read_examples
+from recipes.bert.formats.examples import Examples, read_examples
+from recipes.bert.formats.splits import Splits, explain_missing, find_splits, hold_out
 from recipes.bert.labels import learn_labels
 from recipes.bert.schema import Schema
-from recipes.bert.splits import Splits, explain_missing, find_splits, hold_out
 from recipes.bert.tokens import TextDataset, digest_tokenizer, tokenise
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from common.files.header import is_number
 from common.runtime.errors import InputError, suggest
 from recipes.bert.config import Kind
-from recipes.bert.examples import Examples
+from recipes.bert.formats.examples import Examples
 
 _SEPARATORS = "|;,"
 _SWITCHES = {"0": 0, "1": 1, "false": 0, "true": 1}

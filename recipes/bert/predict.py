@@ -16,11 +16,11 @@ from common.training import report_scores
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig
 from recipes.bert.data import read_scored
-from recipes.bert.examples import Examples, read_examples
+from recipes.bert.formats.examples import Examples, read_examples
+from recipes.bert.formats.splits import explain_missing, find_splits
 from recipes.bert.model import Pretrained
 from recipes.bert.schema import Schema
 from recipes.bert.scoring import compute_logits, describe_predictions, score
-from recipes.bert.splits import explain_missing, find_splits
 from recipes.bert.tokens import Collator, TextDataset, tokenise
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import msgspec
 
 from common.files.atomic import write_json
 from common.runtime.errors import InputError
-from recipes.bert.columns import Columns
+from recipes.bert.formats.columns import Columns
 from recipes.bert.labels import Labels
 
 _FILE = "schema.json"

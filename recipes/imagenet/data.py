@@ -11,8 +11,8 @@ from common.data import Purpose, key
 from common.data.order import permute
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import read_typed_record
-from recipes.imagenet import kaggle, named
 from recipes.imagenet.config import ReadOptions, SplitOptions
+from recipes.imagenet.formats import kaggle, named
 from recipes.imagenet.images import FolderImages, Images, ShardImages
 from recipes.imagenet.index import Index, entries
 

@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 from common.runtime.errors import InputError
 from common.settings import Machine
-from recipes.mnist.idx import find_idx, read_idx, torchvision_idx
+from recipes.mnist.formats.idx import find_idx, read_idx, torchvision_idx
 
 
 def load(data: Path | None, split: str, machine: Machine) -> TensorDataset:

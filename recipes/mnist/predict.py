@@ -11,7 +11,7 @@ from common.training import Scores, predict_rows, report_scores
 from common.training.exports import read_weights
 from common.world import World
 from recipes.mnist.data import load
-from recipes.mnist.idx import read_idx
+from recipes.mnist.formats.idx import read_idx
 from recipes.mnist.model import Network
 
 

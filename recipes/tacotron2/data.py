@@ -21,7 +21,7 @@ from recipes.tacotron2 import english
 from recipes.tacotron2.card import Card, normalised
 from recipes.tacotron2.config import Audio, Config, Layout
 from recipes.tacotron2.demo import demo_folder
-from recipes.tacotron2.lists import Recording, find_lists, read_list, recordings_for_testing
+from recipes.tacotron2.formats.lists import Recording, find_lists, read_list, recordings_for_testing
 from recipes.tacotron2.mels import cached_mels
 
 log = logging.getLogger(__name__)

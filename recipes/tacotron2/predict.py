@@ -16,7 +16,7 @@ from recipes.tacotron2.audio import Floats, as_wav
 from recipes.tacotron2.card import normalised
 from recipes.tacotron2.config import EvalConfig, PredictConfig
 from recipes.tacotron2.data import Speech, collate, load_clips
-from recipes.tacotron2.lists import find_lists, read_list
+from recipes.tacotron2.formats.lists import find_lists, read_list
 from recipes.tacotron2.model import Tacotron2, Utterance
 from recipes.tacotron2.scoring import score
 from recipes.tacotron2.vocoder import griffin_lim, hifi_gan

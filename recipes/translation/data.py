@@ -26,8 +26,8 @@ from recipes.translation import vocabulary
 from recipes.translation.card import Card
 from recipes.translation.config import Config, Direction, Files
 from recipes.translation.demo import demo_folder
-from recipes.translation.pairs import PairSet
-from recipes.translation.splits import find_sets, packed_directions
+from recipes.translation.formats.pairs import PairSet
+from recipes.translation.formats.splits import find_sets, packed_directions
 from recipes.translation.tokens import Cleaning, TokenPairs, mapped_lengths, write_tokens
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ def tokenised(
 def _code() -> list[str]:
     """A cache holds only for the code that built it."""
     ours = (
-        Path(__file__).with_name(f"{name}.py")
-        for name in ("data", "languages", "pairs", "tokens", "vocabulary")
+        Path(__file__).parent / f"{name}.py"
+        for name in ("data", "formats/languages", "formats/pairs", "tokens", "vocabulary")
     )
     return [digest_files([*ours, Path(header.__file__), Path(lines.__file__)]), tokenizers.__version__]

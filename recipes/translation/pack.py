@@ -9,7 +9,7 @@ from common.files.atomic import filled_whole
 from common.runtime.runs import write_record
 from recipes.translation.config import PackConfig
 from recipes.translation.data import locate, summarise
-from recipes.translation.splits import PACK_RECORD, Packed, PackedSet
+from recipes.translation.formats.splits import PACK_RECORD, Packed, PackedSet
 
 log = logging.getLogger(__name__)
 

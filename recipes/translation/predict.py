@@ -14,10 +14,10 @@ from common.training import report_scores
 from common.world import World
 from recipes.translation.card import Card
 from recipes.translation.config import EvalConfig, PredictConfig, Search
+from recipes.translation.formats.splits import find_sets
 from recipes.translation.model import Translator, load
 from recipes.translation.scoring import score
 from recipes.translation.search import translate
-from recipes.translation.splits import find_sets
 
 log = logging.getLogger(__name__)
 

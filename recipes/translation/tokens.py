@@ -17,7 +17,7 @@ from torch import Tensor
 from common.files.cache import cached
 from common.files.ragged import Ragged, write_ragged
 from recipes.translation.config import Config
-from recipes.translation.pairs import PairSet
+from recipes.translation.formats.pairs import PairSet
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from common.files.lines import read_lines
 from common.runtime.errors import InputError
 from common.settings.config_file import read_config
 from recipes.bert.config import LabelOptions
-from recipes.bert.examples import read_examples
+from recipes.bert.formats.examples import read_examples
 from recipes.bert.labels import learn_labels
 from recipes.imagenet.config import v1
-from recipes.mnist.idx import read_idx
+from recipes.mnist.formats.idx import read_idx
 from recipes.tacotron2.audio import read_sound
-from recipes.tacotron2.lists import read_list
-from recipes.translation.pairs import PairSet
+from recipes.tacotron2.formats.lists import read_list
+from recipes.translation.formats.pairs import PairSet
 
 
 def labelled(path):

@@ -8,7 +8,7 @@ from torchvision.datasets import MNIST
 
 from common.runtime.errors import InputError
 from common.settings import EvalSettings, PredictSettings
-from recipes.mnist.idx import read_idx
+from recipes.mnist.formats.idx import read_idx
 from recipes.mnist.predict import evaluate, predict
 from support import (
     CPU,

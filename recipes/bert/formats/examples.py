@@ -9,8 +9,8 @@ from typing import Any
 from common.files.lines import LONGEST_LINE
 from common.files.tables import Table, read_table
 from common.runtime.errors import InputError
-from recipes.bert.columns import Columns, find_columns, is_cola, is_qqp, known_names
 from recipes.bert.config import LabelOptions, TextOptions
+from recipes.bert.formats.columns import Columns, find_columns, is_cola, is_qqp, known_names
 
 log = logging.getLogger(__name__)
 

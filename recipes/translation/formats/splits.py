@@ -11,8 +11,8 @@ from common.files.tables import table_format
 from common.runtime.errors import InputError
 from common.runtime.runs import read_typed_record
 from recipes.translation.config import Direction, ScoredFiles
-from recipes.translation.languages import language_of, names_pair, spellings
-from recipes.translation.pairs import PairSet, is_table
+from recipes.translation.formats.languages import language_of, names_pair, spellings
+from recipes.translation.formats.pairs import PairSet, is_table
 
 log = logging.getLogger(__name__)
 

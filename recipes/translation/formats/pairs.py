@@ -17,7 +17,7 @@ from common.files.lines import delimited_rows, read_lines
 from common.files.tables import table_format
 from common.runtime.errors import InputError
 from recipes.translation.config import Direction
-from recipes.translation.languages import bare, columns_of, count_languages, names_pair
+from recipes.translation.formats.languages import bare, columns_of, count_languages, names_pair
 
 Pair = tuple[str, str]
 

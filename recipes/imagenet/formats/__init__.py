@@ -1,0 +1,1 @@
+"""The layouts of image data: folders of classes, Kaggle's ImageNet, and data sets that are given by name."""

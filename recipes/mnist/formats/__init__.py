@@ -1,0 +1,1 @@
+"""The layouts of MNIST-like data."""

@@ -1,0 +1,1 @@
+"""The layouts of speech corpora: lists of recordings with their transcripts."""
