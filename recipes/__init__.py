@@ -10,9 +10,3 @@ if "common" not in sys.modules:
         import common  # noqa: F401
     finally:
         del sys.path[0]
-
-# A launcher is starting a recipe as a rank, which ends this once it has its imports.
-if sys.argv[:1] == ["-m"]:
-    from common.runtime import imports
-
-    imports.begin()

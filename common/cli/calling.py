@@ -1,6 +1,8 @@
 """Calls a job's function with the settings that suit the hardware, or with those of the run to resume."""
 
+import importlib
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,12 +15,26 @@ from common.runtime.errors import NothingToResume
 from common.settings import EvalSettings, PredictSettings, Settings, flag
 from common.training import hardware
 from common.training.hardware_defaults import Hardware, fitted
+from common.training.preview import preview
 from common.world import World
 
 if TYPE_CHECKING:
     from common.cli.rank import Job
 
 log = logging.getLogger(__name__)
+
+
+def function_of(job: "Job") -> Callable[..., object]:
+    """Imports the recipe. For `prepare` and `rows`, its task is only built and looked at."""
+    module = importlib.import_module(f"{job.package}.{job.module}")
+
+    def look_at_task(settings: Settings, world: World) -> None:
+        _, task = module.build_task(settings, world)
+        if last_words := preview(task, settings):
+            print(last_words, file=sys.stderr)
+
+    previews = getattr(job.settings, "plan_only", False) and hasattr(module, "build_task")
+    return look_at_task if previews else getattr(module, job.function)
 
 
 def call(function: Callable[..., object], job: "Job", world: World) -> None:

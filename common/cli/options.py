@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import tyro
 
 from common.cli import accelerate_config
+from common.cli.help import help_text
 from common.cli.resuming import Defaults, earlier_defaults
 from common.runtime import launched
 from common.runtime.errors import InputError, suggest
@@ -81,6 +83,10 @@ def parse_flags(kind: type[M], flags: list[str], command: str, default: M | None
 
 
 def parse_plain_flags(kind: type[S], flags: list[str], command: str, default: S | None = None) -> S:
+    if {"-h", "--help"} & set(flags):
+        if launched.rank() == 0:
+            print(help_text(kind, command, default))
+        sys.exit(0)
     settings = tyro.cli(
         kind,
         args=flags,

@@ -52,7 +52,7 @@ def run_rank(job: Job) -> int:
 
     imports.begin()
     imports.load_torch()
-    from common.cli.calling import call
+    from common.cli.calling import call, function_of
     from common.training.hardware import configure
     from common.world import join
     from common.world.watchdog import Watchdog
@@ -67,7 +67,7 @@ def run_rank(job: Job) -> int:
         configure(job.settings.threads, bool(training and training.exact), job.settings.tf32)
         world = watchdog.world = join(job.settings.device)
         logs.start(job.package, world.is_main)
-        function = getattr(importlib.import_module(f"{job.package}.{job.module}"), job.function)
+        function = function_of(job)
         if training:
             importlib.import_module("torch._dynamo")  # The optimiser would, later.
         imports.end()

@@ -1,8 +1,9 @@
 """Models and tokenizers that are given by a name on the Hugging Face hub, or as a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import transformers
 from huggingface_hub import try_to_load_from_cache
@@ -27,6 +28,22 @@ def is_at_hand(source: str | Path, needs_tokenizer: bool = True) -> bool:
 
     has_tokenizer = has("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
     return has("model.safetensors", "pytorch_model.bin") and (has_tokenizer or not needs_tokenizer)
+
+
+def load_tokenizer(source: str | Path) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, local_files_only=is_at_hand(source))
+    # Without its files, transformers makes a tokenizer to which every word is unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{source} has no tokenizer files")
+    return tokenizer
+
+
+def require_weights(source: str | Path, lacking: Collection[str]) -> None:
+    """transformers fills in the tensors that a checkpoint is `lacking` at random, and only warns."""
+    if lacking:
+        raise InputError(
+            f"{source} has no fitting weights for {len(lacking)} tensors, such as {min(lacking)}"
+        )
 
 
 def identity(source: str | Path) -> str:

@@ -19,7 +19,7 @@ class Launch:
     """Who starts the processes, and where."""
 
     launcher: Once[Launcher] = "auto"
-    """Who starts the processes. auto is torchrun for more than one."""
+    """What starts the processes. auto is torchrun for more than one, and plain Python for one."""
     nproc: Once[Count | None] = None
     """Processes on each node. Default: one for each visible GPU, else one."""
     nnodes: Once[str] = "1"
@@ -39,7 +39,7 @@ class Launch:
     accelerate_config: Once[Path | None] = None
     """Accelerate's config file. Default: the one that `accelerate config` wrote, if any."""
     hang_timeout: Once[str] = "30m"
-    """End the job when no rank has got on for this long."""
+    """End the job if no rank makes progress for this long."""
     dry_run: Once[bool] = False
     """Print the launcher's command, and run nothing."""
 

@@ -10,34 +10,32 @@ from msgspec import Meta
 
 from common.runtime.errors import InputError
 from common.runtime.runs import check_outside_runs, check_scores_folder
+from common.settings.fine_tuning import FineTuning
 from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds
 from common.settings.launch import Launch
-
-# In --help, the setting's own description says what the default is.
-_DESCRIBED = tyro.conf.arg(help_behavior_hint="")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine(Launch):
-    """Who computes, and in what portions."""
+    """The settings of any command that computes: where, in what precision, and how much at a time."""
 
     device: Once[Literal["auto", "cpu", "cuda"]] = "auto"
-    """auto is CUDA where there is a GPU."""
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], _DESCRIBED] = by_hardware("fp32")
-    """Of the forward pass; weights stay fp32, and fp16 scales the loss. Default: the preset's, else bf16 on
-    GPUs that have it, else fp32. A resume keeps its run's."""
+    """Where to compute. auto is CUDA where there is a GPU."""
+    precision: Literal["fp32", "bf16", "fp16"] = by_hardware("fp32")
+    """The precision of the forward pass; weights stay fp32, and fp16 scales the loss. Default: the
+    preset's, else bf16 on GPUs that have it, else fp32. A resume keeps its run's."""
     tf32: bool = False
     """On CUDA, stay in fp32, but round the factors of matrix products to 10 bits, as cuDNN does anyway."""
     threads: Free[Count | None] = None
-    """For each process. Default: its share of the cores or of a container's quota, or 1 with --exact."""
-    workers: Annotated[Free[Whole], _DESCRIBED] = by_hardware(0)
+    """CPU threads for each process. Default: its part of the job's cores, or 1 with --exact."""
+    workers: Free[Whole] = by_hardware(0)
     """Loader processes for each rank. Default: on a GPU, the rank's cores less one, up to 16; else none."""
     device_batch: Free[Count | None] = None
-    """The most rows that one device computes at a time."""
+    """The most rows in one forward pass. A larger step accumulates its gradient over several."""
     device_tokens: Free[Count | None] = None
-    """The most tokens, padding included, that one device computes at a time."""
+    """The most tokens in one forward pass, padding included."""
     eval_batch: Free[Count] = 64
-    """Rows in an evaluation batch, where the two limits above allow it."""
+    """Rows in an evaluation batch, within --device-batch and --device-tokens."""
     cache_dir: Once[Path | None] = None
     """For prepared data. Default: $SAMESTEP_CACHE, else ~/.cache/samestep."""
     encoding: str | None = None
@@ -94,7 +92,7 @@ class PackSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Machine):
+class Settings(FineTuning, Machine):
     """A training run. Recipes add their own settings in a subclass."""
 
     ALTERNATIVES: ClassVar = (
@@ -110,7 +108,7 @@ class Settings(Machine):
     config: Once[Path | None] = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
     data: Free[Path | None] = None
-    """Default: the recipe's demo. Data is recognised by its content, so it may move."""
+    """The data set to train on. It may move between resumes. Default: the recipe's demo."""
     out: Once[Path | None] = None
     """The run folder. Default: under runs/, named from the settings."""
     init_from: Free[Path | None] = None
@@ -121,52 +119,55 @@ class Settings(Machine):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     """Decides the order of the data, augmentation, dropout and new weights."""
     epochs: Count | None = None
-    """The run's length, and so the schedule's."""
+    """How many passes over the data the run takes. The learning rate's schedule spans them."""
     max_steps: Count | None = None
     """The run's length in steps, instead of --epochs."""
     global_batch: Count | None = None
-    """Rows in a whole step, over all processes."""
+    """The batch size: rows in one optimizer step, over all processes together."""
     max_tokens: Count | None = None
-    """Real tokens in a whole step, instead of --global-batch."""
+    """The batch size in tokens, without padding, instead of --global-batch."""
     group_by_length: bool = False
     """Make steps of rows of like length: less padding, less random steps."""
     drop_last: bool = False
     """Leave out the rows of each epoch that don't fill a step."""
     micro_batches: Count | None = None
-    """Cut each step into this many parts on any hardware, which gives the same noise."""
+    """Split each step into this many forward and backward passes, shared among the GPUs. Dropout and
+    BatchNorm then agree on any number of them. Default: one for each GPU."""
     exact: bool = False
-    """The same bits on any number of processes. Needs --micro-batches."""
+    """Give bit-identical weights on any number of processes. Needs --micro-batches."""
     compile: bool = False
     """Train through torch.compile."""
 
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """Both are fused, and SGD has plain momentum."""
+    optimizer: Literal["adamw", "sgd", "muon", "lamb"] = "adamw"
+    """sgd has plain momentum. muon trains the hidden matrices, and leaves the rest to AdamW at the same
+    learning rate. lamb is for large batches."""
     lr: Amount = 1e-3
     """The peak learning rate."""
     weight_decay: Amount = 0.01
+    """Decoupled, as in AdamW; with sgd, an L2 penalty."""
     decay_norms: bool = False
-    """Decay norms and biases too."""
+    """Apply weight decay to biases and normalisation layers too."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW's and LAMB's decay rates for the gradient's mean and variance."""
     eps: Amount = 1e-8
-    """AdamW's."""
+    """What AdamW and LAMB add to their denominator, so as not to divide by zero."""
     momentum: Fraction = 0.9
-    """SGD's."""
+    """The momentum of sgd."""
     clip: Amount = 1.0
     """The largest norm of a step's gradient. 0 turns clipping off."""
     schedule: Literal["linear", "cosine", "step", "inverse-sqrt", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup: Fraction | None = None
-    """The share of the run in which the learning rate rises."""
+    """The fraction of the run in which the learning rate rises linearly to --lr."""
     warmup_steps: Whole | None = None
     """The warm-up in steps, instead of --warmup."""
     milestones: tuple[Fraction, ...] = (1 / 3, 2 / 3)
-    """The shares of the run after which the step schedule drops."""
+    """The fractions of the run after which the step schedule drops."""
     milestone_factor: Amount = 0.1
     """What each drop multiplies the learning rate by."""
 
     ema: Fraction | None = None
-    """Validate and save an exponential average of the weights, which keeps this share at each snapshot."""
+    """Validate and save an exponential average of the weights, with this decay at each snapshot."""
     average_last: Count | None = None
     """Checkpoint averaging, instead of --ema: the final model is the mean of the last N snapshots."""
     average_every: Count = 1
@@ -182,13 +183,15 @@ class Settings(Machine):
     save_every: Free[Count | None] = None
     """Save a checkpoint every N steps. One is saved every 15 minutes in any case."""
     keep: Free[Count] = 2
-    """How many checkpoints stay."""
+    """How many of the newest checkpoints are kept."""
     log_every: Free[Count] = 10
     """Log every N steps."""
     trace: Free[bool] = False
     """Record each step's rows in trace.jsonl."""
     wandb: Free[str | None] = None
     """Also log to this Weights & Biases PROJECT or ENTITY/PROJECT."""
+    tensorboard: Free[bool] = False
+    """Also log to TensorBoard's files, in tensorboard/ in the run folder."""
     profile: Once[bool] = False
     """Write a torch.profiler trace of three early steps to profile.json in the run folder."""
     resume_only: Once[bool] = False
@@ -207,6 +210,7 @@ class Settings(Machine):
 
     def check(self) -> None:
         super().check()
+        self.check_fine_tuning()
         for first, second in self.ALTERNATIVES[:2]:
             if (getattr(self, first) is None) == (getattr(self, second) is None):
                 raise InputError(f"give either {flag(first)} or {flag(second)}")

@@ -3,9 +3,9 @@
 from common.training.evaluation import Scores, predict_rows, report_scores
 from common.training.exhibits import Exhibit, Listing, Picture, Sound
 from common.training.loop import train
-from common.training.optimizers import learning_rate, make_optimizer
+from common.training.optimizers import learning_rate, make_optimizer, parameter_groups
 from common.training.step import Stepper
-from common.training.task import Objective, Task, Validation, choose_metric, seed_weights
+from common.training.task import Objective, Task, Validation, WholeStepObjective, choose_metric, seed_weights
 
 __all__ = [
     "Exhibit",
@@ -17,9 +17,11 @@ __all__ = [
     "Stepper",
     "Task",
     "Validation",
+    "WholeStepObjective",
     "choose_metric",
     "learning_rate",
     "make_optimizer",
+    "parameter_groups",
     "predict_rows",
     "report_scores",
     "seed_weights",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from common.files.atomic import new_folder
 from common.runtime.errors import InputError, RunFailed
 from common.runtime.runs import MODEL_RECORD, read_record, write_record
+from common.training import lora
 from common.training.checkpoints import copy_to_cpu
 from common.training.task import Task, Validation, choose_metric
 
@@ -39,7 +40,7 @@ def export(
     folder: Path, model: nn.Module, task: Task, step: int, scores: Mapping[str, float] | None = None
 ) -> None:
     require_finite(model.state_dict(), step)
-    with new_folder(folder) as partial:
+    with new_folder(folder) as partial, lora.merged(model):
         task.export(partial)
         write_record(partial / MODEL_RECORD, {"recipe": task.recipe, "step": step, "eval": scores})
 

@@ -3,34 +3,32 @@
 import logging
 import socket
 import time
-from contextlib import ExitStack, closing, nullcontext, suppress
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from common.data import Cutter, Plan, Share, ShareLoader
+from common.data import Cutter, Plan, Share
 from common.runtime import logs, stopping
-from common.runtime.errors import InputError, Planned, RunFailed, Stopped
+from common.runtime.errors import Planned, RunFailed, Stopped
 from common.settings import Settings
-from common.training import exports, hardware, out_of_memory
+from common.training import exports, hardware, out_of_memory, starting
 from common.training.copies import Lookahead, copied_ahead
 from common.training.evaluation import Scores, report_scores, summarise
-from common.training.optimizers import learning_rate, make_optimizer
-from common.training.planning import announce, make_plan, planned_ranks
+from common.training.optimizers import learning_rate
+from common.training.planning import make_plan
+from common.training.preview import preview
 from common.training.profiling import profiled
 from common.training.progress import Progress, restore, snapshot
-from common.training.rows import print_rows
 from common.training.run_folder import RunFolder
 from common.training.saver import Saver
-from common.training.shared_memory import check_shared_memory, with_workers_that_fit
-from common.training.step import Stepper
+from common.training.step import Stepper, StepResult
 from common.training.stragglers import Stragglers
 from common.training.task import Task
-from common.training.tracking import Tracker
-from common.training.utilisation import unused_ranks_advice
+from common.training.tracking import Tracker, consumed_rows
 from common.world import World
 
 log = logging.getLogger(__name__)
@@ -43,215 +41,220 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
 
     Raises Stopped, after saving, when a signal, `stop_at` or `time_limit` asks for it.
     """
+    if settings.plan_only:  # `prepare` and `rows` come here only for a recipe without a `build_task`.
+        raise Planned(preview(task, settings))
     run = RunFolder(task.recipe, settings, task.inputs)
     if settings.resume_only:
         world.on_main(run.check_resumable)
-    if task.validation is None and settings.patience:
-        raise InputError("--patience needs validation data; a test set chooses nothing")
-    if task.validation is None and settings.eval_every:  # A preset may have set it.
-        log.warning("there is no validation data, so --eval-every does nothing, and there will be no best/")
-    plan, cutter = make_plan(task, settings, planned_ranks(settings) if settings.plan_only else world.size)
-    if settings.rows_of:
-        print_rows(settings.rows_of, plan, task, settings)
-        raise Planned
-    if settings.plan_only:
-        announce(plan, cutter, in_full=True)
-        _warn_of_unused_ranks(plan, cutter, task, on_gpus=True)
-        steps = Progress().with_length(settings, plan).total
-        raise Planned(f"ready to train {steps} steps, with no need of a network")
+    starting.check_task(task, settings)
+    plan, cutter = make_plan(task, settings, world.size)
     run.check_ranks_agree(world)
-    run.path = world.from_main(run.path)
+    folder = run.path = world.from_main(run.path)
     if world.on_main(run.is_finished):
-        log.info("%s is finished already; its scores are in results.json", run.path)
-        return run.path
+        log.info("%s is finished already; its scores are in results.json", folder)
+        return folder
 
     with world.pulse.watched(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         if world.is_main:
-            stack.enter_context(logs.also_to(run.path / "train.log"))
-        log.info("run folder %s; %s in %s; %s", run.path, world.device.type, settings.precision, world.engine)
-        first_batch = cache(partial(_first_batch, task, plan, cutter))
-        settings = with_workers_that_fit(settings, first_batch, world)
-        hardware.announce(settings, hardware.describe(world))
-        announce(plan, cutter)
-        _warn_of_unused_ranks(plan, cutter, task, on_gpus=world.device.type == "cuda")
-        check_shared_memory(first_batch, settings.workers, world)
+            stack.enter_context(logs.also_to(folder / "train.log"))
+        log.info("run folder %s; %s in %s; %s", folder, world.device.type, settings.precision, world.engine)
+        settings = starting.fit_to_machine(task, plan, cutter, settings, world)
+        stepper = starting.make_stepper(model, task, settings, world)
+        progress, origin = restore(folder, stepper, plan)
+        tracker = Tracker(folder, origin, progress.step, progress.total, settings, world, task.length_unit)
+        stack.callback(tracker.close)
+        saver = Saver(folder / "checkpoints", settings.keep, tracker.make_durable)
+        stack.callback(saver.close)
+        _Loop(folder, task, settings, world, plan, cutter, stepper, progress, tracker, saver).run()
+    return folder
 
-        model.to(world.device)
-        stepper = Stepper(model, make_optimizer(model, settings), task.objective, settings, world)
-        progress, origin = restore(run.path, stepper, plan)
-        tracker = stack.enter_context(
-            closing(
-                Tracker(run.path, origin, progress.step, progress.total, settings, world, task.length_unit)
-            )
-        )
-        saver = stack.enter_context(
-            closing(Saver(run.path / "checkpoints", settings.keep, tracker.make_durable))
-        )
-        first_step = progress.step
+
+@dataclass
+class _Loop:
+    """Every decision here rests on values that all ranks share, so all ranks take the same turns."""
+
+    folder: Path
+    task: Task
+    settings: Settings
+    world: World
+    plan: Plan
+    cutter: Cutter
+    stepper: Stepper
+    progress: Progress
+    tracker: Tracker
+    saver: Saver
+    scores: dict[str, Scores] = field(default_factory=dict)
+    """The latest step's validation, if it had one. The last step's need not be scored twice."""
+    saved_at: float = field(default_factory=time.monotonic)
+
+    def run(self) -> None:
+        first_step = self.progress.step
         try:
-            scores = _take_steps(run.path, task, stepper, plan, cutter, progress, tracker, saver)
+            self._catch_up()
+            if not self._is_done():
+                self._take_steps()
         except (Stopped, RunFailed):
-            if not (run.path / "report.html").exists():  # One with scores and pictures is worth more.
-                tracker.report(progress.step, {}, None)
+            if not (self.folder / "report.html").exists():  # One with scores and pictures is worth more.
+                self.tracker.report(self.progress.step, {}, None)
             raise
         try:
             # An invocation that has taken no step must get this done, or the run might never end.
-            with stopping.interruptible(progress.step > first_step), stepper.average.applied():
-                _finish(run.path, model, task, progress.step, scores, tracker, world)
+            with stopping.interruptible(self.progress.step > first_step), self.stepper.evaluating():
+                self._finish()
         except stopping.Interrupted:
             raise Stopped(
-                f"stopped while scoring the final model. The same command finishes {run.path}."
+                f"stopped while scoring the final model. The same command finishes {self.folder}."
             ) from None
-    return run.path
 
+    def _take_steps(self) -> None:
+        progress, stragglers = self.progress, Stragglers(self.world.gather(socket.gethostname()))
+        with self._loading() as shares, self._profiling() as mark_step:
+            began = time.monotonic()
+            for share in shares:
+                lr = self._learning_rate()
+                result = self._step(share, lr, shares, began)
+                stop_is_requested, save_is_requested = result.requests
+                stragglers.step(share.count, result.rank_seconds)
+                mark_step()
 
-def _warn_of_unused_ranks(plan: Plan, cutter: Cutter, task: Task, on_gpus: bool) -> None:
-    if advice := unused_ranks_advice(plan, cutter, on_gpus, task.length_unit):
-        log.warning("%s", advice)
+                validates = self._validation_comes_now()
+                progress.validation_is_due, self.scores = validates, {}
+                if validates and not stop_is_requested:
+                    # A stop may cut it short. It then stays due, and the resume begins with it.
+                    with suppress(stopping.Interrupted), stopping.interruptible():
+                        self._validate()
 
+                self._log(share, lr, result, validates)
 
-def _first_batch(task: Task, plan: Plan, cutter: Cutter) -> Any:
-    first = cutter.cut(next(plan.steps()))[:1]
-    return next(ShareLoader(task.dataset, task.collate, seed=0).batches(first)).batch
-
-
-def _take_steps(
-    folder: Path,
-    task: Task,
-    stepper: Stepper,
-    plan: Plan,
-    cutter: Cutter,
-    progress: Progress,
-    tracker: Tracker,
-    saver: Saver,
-) -> dict[str, Scores]:
-    """Runs to the end. Returns the last step's validation, which need not be scored twice."""
-    settings, world = stepper.settings, stepper.world
-
-    def out_of_patience() -> bool:
-        return settings.patience is not None and progress.validations_since_best >= settings.patience
-
-    def save(wait: bool) -> None:
-        world.on_main(lambda: saver.start(progress.step, snapshot(stepper, progress, plan)))
-        if wait:
-            world.on_main(saver.wait)
-
-    scores: dict[str, Scores] = {}
-    if progress.validation_is_due:
-        scores = _validate(folder, stepper, task, progress)
-        tracker.add_scores(progress.step, summarise(scores))
-        save(wait=True)
-    if progress.step == progress.total or out_of_patience():
-        return scores
-    if settings.stop_at and settings.stop_at <= progress.step:
-        save(wait=True)
-        raise Stopped(f"the run is at step {progress.step} already. Leave out --stop-at to go on.")
-
-    steps = islice(plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step)
-    loader = hardware.loader_for(task.dataset, task.collate, settings.seed, settings, world.device)
-    stragglers = Stragglers(world.gather(socket.gethostname()))
-    steps_left = min(progress.total, settings.stop_at or progress.total) - progress.step
-    profiles = settings.profile and world.is_main
-    saved_at = step_began = time.monotonic()
-    with (
-        closing(loader.shares(steps, cutter.cut, world.rank, world.size)) as loaded,
-        profiled(folder, steps_left, world.device) if profiles else nullcontext(lambda: None) as mark_step,
-    ):
-        shares = Lookahead(copied_ahead(loaded, world.device))
-        for share in shares:
-            waited = time.monotonic() - step_began
-            lr = learning_rate(settings, progress.step + 1, progress.total)
-            # After a save that failed in the background, the next one raises its error on every rank.
-            requests = [stopping.requested(), time.monotonic() - saved_at > SAVE_SECONDS or saver.failed]
-            most_rows = max((len(part.draws) for part in share.micro_batches.values()), default=0)
-            with out_of_memory.explained(most_rows, settings.micro_batches, folder):
-                result = stepper.step(share, lr, requests, shares.load_next)
-            stop_requested, save_is_due = result.requests
-            progress.advance(plan)
-            step = progress.step
-            stepper.average.update(step, progress.total)
-            tokens = 0 if plan.lengths is None else int(plan.lengths[share.step.rows].sum())
-            tracker.step(step, len(share.step), time.monotonic() - step_began, waited, result, tokens)
-            stragglers.step(share.count, result.rank_seconds)
-            mark_step()
-            if settings.trace:
-                tracker.trace(step, _consumed_rows(share, world))
-
-            at_interval = (
-                step % settings.eval_every == 0 if settings.eval_every else progress.steps_in_epoch == 0
-            )
-            validates = progress.validation_is_due = bool(task.validation) and (
-                at_interval or step == progress.total
-            )
-            scores = {}
-            if validates and not stop_requested:
-                with suppress(stopping.Interrupted), stopping.interruptible():
-                    scores = _validate(folder, stepper, task, progress)
-
-            done = not progress.validation_is_due and (step == progress.total or out_of_patience())
-            if step == 1 or step % settings.log_every == 0 or done or validates or result.skipped:
-                tracker.record(step, share.step.epoch, lr, result, summarise(scores) if scores else None)
-            if scores and not done and tracker.report_is_due:
-                with stepper.average.applied():
-                    tracker.report(step, scores, task.show)
-            stop = stop_requested or progress.validation_is_due or step == settings.stop_at
-            if done or stop or save_is_due or (settings.save_every and step % settings.save_every == 0):
-                save(wait=done or stop)
-                saved_at = time.monotonic()
-            if done:
-                break
-            if stop:
-                raise Stopped(
-                    f"stopped after step {step} of {progress.total}. The same command resumes {folder}."
+                stops = (
+                    stop_is_requested or progress.validation_is_due or progress.step == self.settings.stop_at
                 )
-            step_began = time.monotonic()
-    if progress.step < progress.total:
-        log.info(
-            "stopping early: %d validations in a row without a new best", progress.validations_since_best
+                ends = self._is_done() or stops
+                if ends or save_is_requested or _comes_every(self.settings.save_every, progress.step):
+                    self._save(wait=ends)
+                if self._is_done():
+                    break
+                if stops:
+                    where = f"step {progress.step} of {progress.total}"
+                    raise Stopped(f"stopped after {where}. The same command resumes {self.folder}.")
+                began = time.monotonic()
+        if progress.step < progress.total:
+            log.info(
+                "stopping early: %d validations in a row without a new best", progress.validations_since_best
+            )
+
+    def _step(self, share: Share, lr: float, shares: Lookahead, began: float) -> StepResult:
+        progress, settings = self.progress, self.settings
+        waited = time.monotonic() - began
+        # Signals and clocks differ between the ranks, so these are requests, which the step shares out.
+        # After a save that failed in the background, the next one raises its error on every rank.
+        wants_save = time.monotonic() - self.saved_at > SAVE_SECONDS or self.saver.failed
+        most_rows = max((len(part.draws) for part in share.micro_batches.values()), default=0)
+        with out_of_memory.explained(most_rows, settings.micro_batches, self.folder):
+            result = self.stepper.step(share, lr, [stopping.requested(), wants_save], shares.load_next)
+        progress.advance(self.plan)
+        progress.note_loss(result.loss)
+        if self.task.after_step and not result.skipped:
+            self.task.after_step(progress.step, progress.total)
+        self.stepper.average.update(progress.step, progress.total)
+
+        tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[share.step.rows].sum())
+        self.tracker.step(progress.step, len(share.step), time.monotonic() - began, waited, result, tokens)
+        if settings.trace:
+            self.tracker.trace(progress.step, consumed_rows(share, self.world))
+        return result
+
+    def _validate(self) -> None:
+        task, progress, validation = self.task, self.progress, self.task.validation
+        assert validation
+        with self.stepper.evaluating():
+            self.scores = {name: task.evaluations[name]() for name in (validation.name, *validation.others)}
+            summary = summarise(self.scores)
+            # Rank 0's figure decides, so that no rank stops early on its own.
+            merit = self.world.on_main(lambda: exports.merit(summary, validation))
+            progress.validations_since_best += 1
+            progress.validation_is_due = False
+            if progress.best_score is None or merit > progress.best_score:
+                progress.best_score, progress.validations_since_best = merit, 0
+                model, step = self.stepper.model, progress.step
+                self.world.on_main(lambda: exports.export_if_best(self.folder, model, task, step, summary))
+
+    def _log(self, share: Share, lr: float, result: StepResult, validates: bool) -> None:
+        step, is_done = self.progress.step, self._is_done()
+        if step == 1 or _comes_every(self.settings.log_every, step) or is_done or validates or result.skipped:
+            summary = summarise(self.scores) if self.scores else None
+            self.tracker.record(step, share.step.epoch, lr, result, summary, self.progress.take_losses())
+        if self.scores and not is_done and self.tracker.report_is_due:
+            with self.stepper.evaluating():
+                self.tracker.report(step, self.scores, self.task.show)
+
+    def _save(self, wait: bool) -> None:
+        """Without `wait`, training goes on while a thread writes the checkpoint."""
+        step = self.progress.step
+        self.world.on_main(lambda: self.saver.start(step, snapshot(self.stepper, self.progress, self.plan)))
+        if wait:
+            self.world.on_main(self.saver.wait)
+        self.saved_at = time.monotonic()
+
+    def _catch_up(self) -> None:
+        """Does what the last invocation left undone."""
+        step = self.progress.step
+        if self.progress.validation_is_due:
+            self._validate()
+            self.tracker.add_scores(step, summarise(self.scores))
+            self._save(wait=True)
+        if self.settings.stop_at and self.settings.stop_at <= step and not self._is_done():
+            self._save(wait=True)
+            raise Stopped(f"the run is at step {step} already. Leave out --stop-at to go on.")
+
+    def _finish(self) -> None:
+        folder, task, step = self.folder, self.task, self.progress.step
+        self.world.on_main(lambda: exports.export(folder / "final", self.stepper.model, task, step))
+        scores = {name: self.scores.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
+        self.tracker.report(step, scores, task.show)
+        results = {"step": step, "train_rows": len(task.dataset)}
+        # results.json comes last: it marks the run as finished.
+        self.world.on_main(
+            lambda: report_scores(scores, folder, results | {"best": exports.best_so_far(folder)})
         )
-    return scores
+        log.info("finished after step %d; the model is in %s", step, folder / "final")
+
+    def _learning_rate(self) -> float:
+        step, total, peak = self.progress.step + 1, self.progress.total, self.stepper.updater.peak_lr
+        if self.task.schedule:
+            return peak * float(self.task.schedule(step, total))
+        return learning_rate(self.settings, step, total, peak)
+
+    def _validation_comes_now(self) -> bool:
+        progress, every = self.progress, self.settings.eval_every
+        at_interval = _comes_every(every, progress.step) if every else progress.steps_in_epoch == 0
+        return self.task.validation is not None and (at_interval or progress.step == progress.total)
+
+    def _is_done(self) -> bool:
+        progress, patience = self.progress, self.settings.patience
+        is_out_of_patience = patience is not None and progress.validations_since_best >= patience
+        return not progress.validation_is_due and (progress.step == progress.total or is_out_of_patience)
+
+    @contextmanager
+    def _loading(self) -> Iterator[Lookahead]:
+        """This rank's micro-batches of each step that is left."""
+        task, progress, world = self.task, self.progress, self.world
+        steps = islice(
+            self.plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step
+        )
+        loader = hardware.loader_for(
+            task.dataset, task.collate, self.settings.seed, self.settings, world.device
+        )
+        with closing(loader.shares(steps, self.cutter.cut, world.rank, world.size)) as loaded:
+            yield Lookahead(copied_ahead(loaded, world.device))
+
+    def _profiling(self) -> AbstractContextManager[Callable[[], None]]:
+        if not (self.settings.profile and self.world.is_main):
+            return nullcontext(lambda: None)
+        last_step = min(self.progress.total, self.settings.stop_at or self.progress.total)
+        return profiled(self.folder, last_step - self.progress.step, self.world.device)
 
 
-def _consumed_rows(share: Share, world: World) -> list[int]:
-    """As the ranks loaded them and not as planned, so that the trace can show a fault."""
-    mine = [part.draws for part in share.micro_batches.values()]
-    loaded = [draws for theirs in world.gather(mine) for draws in theirs]
-    pairs = [
-        pair for draws in loaded for pair in zip(draws.positions.tolist(), draws.rows.tolist(), strict=True)
-    ]
-    return [row for _, row in sorted(pairs)]
-
-
-def _validate(folder: Path, stepper: Stepper, task: Task, progress: Progress) -> dict[str, Scores]:
-    assert task.validation
-    model, world = stepper.model, stepper.world
-    with stepper.average.applied():
-        scores = {name: task.evaluations[name]() for name in (task.validation.name, *task.validation.others)}
-        summary = summarise(scores)
-        # Rank 0's figure decides, so that no rank stops early on its own.
-        merit = world.on_main(partial(exports.merit, summary, task.validation))
-        progress.validations_since_best += 1
-        progress.validation_is_due = False
-        if progress.best_score is None or merit > progress.best_score:
-            progress.best_score, progress.validations_since_best = merit, 0
-            world.on_main(lambda: exports.export_if_best(folder, model, task, progress.step, summary))
-    return scores
-
-
-def _finish(
-    folder: Path,
-    model: nn.Module,
-    task: Task,
-    step: int,
-    known: dict[str, Scores],
-    tracker: Tracker,
-    world: World,
-) -> None:
-    world.on_main(lambda: exports.export(folder / "final", model, task, step))
-    scores = {name: known.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
-    tracker.report(step, scores, task.show)
-    results = {"step": step, "train_rows": len(task.dataset)}
-    # results.json comes last: it marks the run as finished.
-    world.on_main(lambda: report_scores(scores, folder, results | {"best": exports.best_so_far(folder)}))
-    log.info("finished after step %d; the model is in %s", step, folder / "final")
+def _comes_every(interval: int | None, step: int) -> bool:
+    return interval is not None and step % interval == 0

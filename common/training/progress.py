@@ -1,8 +1,9 @@
 """Where a run stands in its plan, and how it gets back there after a stop or a fork."""
 
 import logging
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,24 @@ class Progress:
     validations_since_best: int = 0
     validation_is_due: bool = False
     """A stop came before this step's validation had ended."""
+    losses: dict[str, float] = field(default_factory=dict)
+    """Of the steps since the last logged one. A checkpoint holds it, so that no stop hides a spike."""
+
+    def note_loss(self, loss: float) -> None:
+        if not math.isfinite(loss):  # Such a step gets a log entry of its own.
+            return
+        losses = self.losses
+        losses["sum"], losses["steps"] = losses.get("sum", 0) + loss, losses.get("steps", 0) + 1
+        if loss > losses.get("max", -math.inf):
+            losses["max"], losses["max_step"] = loss, self.step
+
+    def take_losses(self) -> dict[str, float]:
+        """For a log entry."""
+        losses, self.losses = self.losses, {}
+        if not losses:
+            return {}
+        mean = losses["sum"] / losses["steps"]
+        return {"loss_mean": mean, "loss_max": losses["max"], "loss_max_step": losses["max_step"]}
 
     def advance(self, plan: Plan) -> None:
         self.step, self.steps_in_epoch = self.step + 1, self.steps_in_epoch + 1
@@ -41,7 +60,7 @@ class Progress:
         """From this position to the end that the settings give, with no validation yet."""
         ahead = sum(len(plan.epoch(number)) for number in reversed(range(self.epoch, settings.epochs or 0)))
         total = settings.max_steps or self.step + ahead - self.steps_in_epoch
-        return Progress(total, self.step, self.epoch, self.steps_in_epoch)
+        return Progress(total, self.step, self.epoch, self.steps_in_epoch, losses=self.losses)
 
 
 def snapshot(stepper: Stepper, progress: Progress, plan: Plan) -> dict[str, Any]:
@@ -85,7 +104,10 @@ def _resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
     log.info("resuming after step %d of %d", progress.step, progress.total)
     before, now = state["layout"], _layout(stepper.settings, stepper.world)
     if before["cut"] != now["cut"]:
-        log.info("steps are cut anew for this hardware: the rows stay the same, but the noise differs")
+        log.info(
+            "the number of micro-batches may have changed. Each step has the same rows as before, but dropout"
+            " masks may differ."
+        )
     if stepper.settings.exact and before["platform"] != now["platform"]:
         log.warning(
             "the run began on %s and is now on %s, so the bits may differ",
@@ -111,12 +133,17 @@ def _fork(state: dict[str, Any], parent: Path, stepper: Stepper, plan: Plan) -> 
     ]
     if misfits := [name for name in {**shapes[0], **shapes[1]} if shapes[0].get(name) != shapes[1].get(name)]:
         raise InputError(f"--fork: the model differs from {parent}'s at {misfits[0]}. Try --init-from.")
-    if (
-        stepper.world.on_main(lambda: read_record(parent / RUN_RECORD)["settings"]["optimizer"])
-        != settings.optimizer
-    ):
-        log.info("the optimiser is another kind, so it starts afresh")
-        state["optimizer"] = {}
+    theirs, tuning = (
+        stepper.world.on_main(lambda: read_record(parent / RUN_RECORD)["settings"]),
+        settings.fine_tuning(),
+    )
+    # Release 0.1 knew a parameter's moments only by its place, which these settings change.
+    is_regrouped = theirs["decay_norms"] != settings.decay_norms or any(
+        [tuning.freeze, tuning.layer_decay, tuning.head_lr is not None]
+    )
+    if theirs["optimizer"] != settings.optimizer or (is_regrouped and "optimizer_layout" not in state):
+        log.info("the optimizer is another kind, or has other groups, so it starts afresh")
+        state |= {"optimizer": {}, "optimizer_groups": [], "optimizer_layout": None}
     # The last snapshots of a longer run are other ones, so only an exponential average goes on.
     stepper.load_state_dict(state | {"bad_steps": []} | ({} if settings.ema else {"average": None}))
     progress = Progress(**state["progress"])

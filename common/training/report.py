@@ -13,7 +13,8 @@ from common.training.exhibits import Exhibit, Listing, Picture, Sound
 
 _MOST_POINTS = 1000
 _CURVES = {
-    "loss": "loss",
+    "loss_mean": "loss, mean since the last entry",
+    "loss_max": "loss, largest since the last entry",
     "lr": "learning rate",
     "rows_per_second": "rows a second",
     "tokens_per_second": "tokens a second",
@@ -82,7 +83,10 @@ def _curves(records: Iterable[Mapping[str, Any]]) -> bytes:
 
     curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for record in records:
+        # Release 0.1 logged only the one step's loss.
+        record = {"loss_mean": record.get("loss"), **record}
         values = {title: record.get(name) for name, title in _CURVES.items()}
+        values |= {f"training {name}": value for name, value in record.get("metrics", {}).items()}
         values |= {f"validation {name}": value for name, value in record.get("eval", {}).items()}
         for title, value in values.items():
             if value is not None and title != "validation count":

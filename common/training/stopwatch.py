@@ -1,10 +1,13 @@
 """Times work on the device that does it, without waiting for that device."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from common.world import World
 
 
 class Stopwatch:
@@ -42,3 +45,44 @@ class Stopwatch:
         if self._device.type == "cuda":
             return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
         return time.perf_counter()
+
+
+class RankTimes:
+    """How long each rank takes to load and compute its part of a step, less its waiting for the others."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._is_alone = world, world.size == 1
+        self._computing, self._loading = Stopwatch(world.device), Stopwatch(world.device)
+        self._own_seconds = self._data_wait = 0.0
+        self.of_all_ranks = torch.zeros(0)
+        """For the step before, once `sum_beside` has run. Empty in a single process."""
+
+    def sum_beside(self, values: list[float]) -> Tensor:
+        """Sums `values` over the ranks. The times ride along, which saves a collective."""
+        times = [0.0] * self._world.size
+        times[self._world.rank] = self._own_seconds
+        both = torch.tensor(values if self._is_alone else values + times, dtype=torch.float64)
+        summed = self._world.sum(both.to(self._world.device, non_blocking=True))
+        self.of_all_ranks = summed[len(values) :]
+        return summed[: len(values)]
+
+    def start_pass(self) -> None:
+        if not self._is_alone:
+            self._computing.start()
+
+    def stop_after_backward(self, loss: Tensor) -> Tensor:
+        if not self._is_alone:
+            self._computing.stop_after_backward(loss)
+        return loss
+
+    def load(self, load_next: Callable[[], object]) -> None:
+        self._loading.start()
+        load_next()
+        self._loading.stop()
+
+    def end_step(self) -> float:
+        """Call it after the step's wait for the GPU. Returns how long the device has waited for `load`."""
+        # This step's data was loaded during the one before.
+        self._own_seconds = self._data_wait + self._computing.take_seconds()
+        self._data_wait = self._loading.take_seconds()
+        return self._data_wait

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from common.data import Phase, Purpose, key, seed_generators
 from common.data.shares import Collate, Indexable
@@ -17,47 +18,118 @@ from common.training.exhibits import Exhibit
 
 @dataclass(frozen=True)
 class Objective:
-    """A loss made of named terms. Each is a sum, which the step divides by its count over all ranks."""
+    """A loss made of named terms, each of which is a mean over the whole step.
 
-    sums: Callable[[Any, Any], Mapping[str, Tensor]]
-    """From the model and a batch, each term's sum. Never a mean: a mean of means depends on the cut."""
+    The recipe gives each micro-batch's sum and count, and the step divides by the count over all ranks. A
+    mean of the micro-batches' means would depend on how the step is cut, and so on the hardware.
+    """
+
+    sums: Callable[..., Mapping[str, Tensor]]
+    """From the model and a batch, each term's sum over the batch. It runs under autocast."""
     counts: Mapping[str, Callable[[Any], float]]
     """For each term, how many rows, tokens or frames a collated batch holds."""
     steady_shapes: bool = False
     """Most batches have one shape, so that --compile should make kernels for it and not for any."""
+    metrics: Collection[str] = ()
+    """The terms that are only logged, such as an accuracy. The others add up to the loss."""
+    takes_step: bool = False
+    """Call `sums(model, batch, step)`, with the step's number from 1."""
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self.metrics if name not in self.counts]:
+            raise ValueError(f"the objective has the metric {unknown[0]!r}, but no count for it")
+        if self.metrics and set(self.counts) == set(self.metrics):
+            raise ValueError("all the objective's terms are metrics, so there is nothing to train on")
+
+
+@dataclass(frozen=True)
+class WholeStepObjective:
+    """A loss in which the rows of a step interact, such as a contrastive one with in-batch negatives.
+
+    It sees all the step's rows on any hardware, while memory holds one micro-batch's activations. That costs
+    a second forward pass.
+    """
+
+    embed: Callable[[Any, Any], Mapping[str, Tensor]]
+    """From the model and a batch, tensors with one entry for each row: embeddings, and labels if need be."""
+    loss: Callable[..., Mapping[str, Tensor]]
+    """From the model and those tensors for the whole step, each term as one number. It runs on every rank,
+    outside autocast, and may use parameters of the model, such as a temperature."""
+    metrics: Collection[str] = ()
+    """The terms that are only logged. The others add up to the loss."""
+    takes_step: bool = False
+    """Call `loss(model, tensors, step)`, with the step's number from 1."""
 
 
 @dataclass(frozen=True)
 class Validation:
+    """How the best model is chosen, which also decides when `--patience` ends the run."""
+
     name: str
-    """Which of the task's evaluations chooses best/ and stops the run early."""
+    """Which of the task's evaluations is scored during training."""
     metric: str
+    """Which of its metrics decides."""
     lower_is_better: bool = False
+    """True for a loss or an error rate."""
     others: Sequence[str] = ()
     """Further evaluations to score at the same time. The metric's mean over all then decides."""
 
 
+class Stateful(Protocol):
+    """Such as a module. Its state is made of tensors, numbers and text, in dicts, lists and tuples."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """Everything about a run that is the recipe's to say. The optional fields are how it changes the loop."""
+
     recipe: str
     """The recipe's package, such as recipes.bert."""
     inputs: Mapping[str, str]
     """A digest of each thing that the run reads, under a name that does not depend on its path."""
+
     dataset: Indexable
+    """The training rows. Each is loaded under a seed of its own."""
     collate: Collate | None = None
+    """Makes a batch of a list of rows. Default: torch's."""
     lengths: ArrayLike | None = None
+    """Each row's length, or its lengths on several sides, so that micro-batches need little padding."""
     length_unit: str = "tokens"
     """What the lengths count, for the log: tokens or frames."""
     weights: ArrayLike | None = None
+    """Draw the rows by these weights, with replacement. Default: each row once an epoch."""
     phases: Sequence[Phase] = ()
+    """Changes of the batch or image size during the run."""
     repeats: int = 1
     """How often in succession a row is drawn, for repeated augmentation."""
     min_rows: int = 1
     """The least that a micro-batch may hold: 2 with BatchNorm."""
-    objective: Objective
+
+    objective: Objective | WholeStepObjective
+    """The loss, and the metrics to log with it."""
+    optimizer: Callable[[Any], Optimizer] | None = None
+    """Makes the optimizer, once the model is on its device. Default: the one that the settings describe."""
+    schedule: Callable[[int, int], float] | None = None
+    """From the step (from 1) and the run's total, a factor on each parameter group's own learning rate.
+    Default: the warm-up and decay that the settings describe."""
+    after_step: Callable[[int, int], object] | None = None
+    """Every rank calls it with the step and the total, after each step that has updated the weights."""
+    state: Mapping[str, Stateful] = field(default_factory=dict)
+    """What else checkpoints must hold, such as a teacher. It must be the same on every rank. Modules are
+    moved to the device."""
+    head: Sequence[str] = ()
+    """Patterns for the names of the head's parameters, which get --head-lr and train beside LoRA."""
+    blocks: Sequence[nn.Module] | None = None
+    """The model's repeated blocks from input to output, for --layer-decay, LoRA and activation
+    checkpointing. Default: found."""
+
     evaluations: Mapping[str, Callable[[], Scores]] = field(default_factory=dict)
     """All are scored on the final model, the first as `eval`. Every rank calls them."""
     validation: Validation | None = None
+    """Without it there is no best/."""
     export: Callable[[Path], None]
     """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""
     show: Callable[[Scores | None], Iterable[Exhibit]] | None = None
@@ -74,5 +146,5 @@ def choose_metric(given: str | None, usual: str, choices: Collection[str]) -> st
 
 
 def seed_weights(seed: int) -> None:
-    """Call it just before building the model."""
+    """Call it just before building the model, so that every rank and every resume builds the same one."""
     seed_generators(key(seed, Purpose.INITIAL_WEIGHTS))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from common.data import Share
 from common.files.atomic import json_line, write_text
 from common.runtime import logs
 from common.runtime.runs import logged_lines
@@ -22,6 +23,7 @@ from common.training.evaluation import Scores, describe
 from common.training.exhibits import Exhibit
 from common.training.report import write_report
 from common.training.step import StepResult
+from common.training.tensorboard_log import TensorBoardLog
 from common.training.wandb_log import WandbLog
 from common.world import World
 
@@ -63,6 +65,7 @@ class Tracker:
             if self._writes and ((origin / name).exists() or (folder / name).exists()):
                 write_text(folder / name, "".join(logged_lines(origin / name, done)))
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
+        self._tensorboard = TensorBoardLog(folder, done) if settings.tensorboard and world.is_main else None
         self._first_step, self._started = done, time.monotonic()
         self._settings, self._reported_at = settings, self._started
         self._world, self._length_unit, self._interval = world, length_unit, _Interval()
@@ -91,26 +94,36 @@ class Tracker:
             log.warning("step %d is skipped: %s", step, result.skipped)
 
     def record(
-        self, step: int, epoch: int, lr: float, result: StepResult, scores: Mapping[str, float] | None
+        self,
+        step: int,
+        epoch: int,
+        lr: float,
+        result: StepResult,
+        scores: Mapping[str, float] | None,
+        losses: Mapping[str, float] | None = None,
     ) -> None:
+        """Writes a log entry. `scores` are a validation's, and `losses` cover the steps since the last."""
         speed = self._take_speed()
         entry: dict[str, Any] = {"step": step, "epoch": epoch, "loss": result.loss, "lr": lr}
-        entry |= {"grad_norm": result.grad_norm, **speed}
+        entry |= {**(losses or {}), "grad_norm": result.grad_norm, **speed}
         optional = {
             "terms": len(result.terms) > 1 and result.terms,
+            "metrics": result.metrics,
             "skipped": result.skipped,
             "eval": scores,
         }
         entry |= {name: value for name, value in optional.items() if value}
         self._append(METRICS, entry)
-        if self._wandb:
-            self._wandb.log(entry)
+        self._send(entry)
         # The first steps also wait for the workers to start.
         if entry["data_wait"] > _LONG_WAIT and step - self._first_step > _SETTLING_STEPS:
             self._name_the_input(entry["data_wait"])
 
         left = (time.monotonic() - self._started) / (step - self._first_step) * (self._total - step)
-        line = f"step {step}/{self._total}  epoch {epoch}  loss {result.loss:.4f}  lr {lr:.2e}"
+        line = f"step {step}/{self._total}  epoch {epoch}  loss {result.loss:.4f}"
+        if losses and losses["loss_mean"] != result.loss:
+            line += " (mean {loss_mean:.4f}, most {loss_max:.4f} at {loss_max_step})".format(**losses)
+        line += f"  {describe(result.metrics)}".rstrip() + f"  lr {lr:.2e}"
         self._described_speed = self._describe(speed)
         log.info(
             "%s  %s  %s left",
@@ -160,8 +173,7 @@ class Tracker:
     def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
         """To the last record, which is that of the step whose validation a stop put off."""
         log.info("step %d  validation: %s", step, describe(scores))
-        if self._wandb:
-            self._wandb.log({"step": step, "eval": scores})
+        self._send({"step": step, "eval": scores})
         if self._writes and (records := list(logged_lines(self._folder / METRICS, step))):
             records[-1] = json_line(json.loads(records[-1]) | {"eval": scores})
             write_text(self._folder / METRICS, "".join(records))
@@ -203,10 +215,24 @@ class Tracker:
 
     def close(self) -> None:
         self._bar.close()
-        if self._wandb:
-            self._wandb.close()
+        for service in filter(None, (self._wandb, self._tensorboard)):
+            service.close()
+
+    def _send(self, entry: Mapping[str, Any]) -> None:
+        for service in filter(None, (self._wandb, self._tensorboard)):
+            service.log(entry)
 
     def _append(self, name: str, entry: Mapping[str, Any]) -> None:
         if self._writes:
             with (self._folder / name).open("a", encoding="utf-8") as file:
                 file.write(json_line(entry))
+
+
+def consumed_rows(share: Share, world: World) -> list[int]:
+    """A step's rows as the ranks loaded them, and not as planned, so that the trace can show a fault."""
+    mine = [part.draws for part in share.micro_batches.values()]
+    by_position: list[tuple[int, int]] = []
+    for theirs in world.gather(mine):
+        for draws in theirs:
+            by_position += zip(draws.positions.tolist(), draws.rows.tolist(), strict=True)
+    return [row for _, row in sorted(by_position)]

@@ -1,13 +1,21 @@
 """Says before the first step when ranks will idle, or have too little work to gain from their number."""
 
+import logging
 from itertools import islice
 from statistics import median_low
 
 from common.data import Cutter, Plan
 
+log = logging.getLogger(__name__)
+
 _SAMPLED_STEPS = 9
 # Rules of thumb. With less than this at a time, a GPU is bound by launching kernels, not by running them.
 _LEAST_ROWS, _LEAST_TOKENS = 16, 1024
+
+
+def warn_of_unused_ranks(plan: Plan, cutter: Cutter, on_gpus: bool, length_unit: str) -> None:
+    if advice := unused_ranks_advice(plan, cutter, on_gpus, length_unit):
+        log.warning("%s", advice)
 
 
 def unused_ranks_advice(plan: Plan, cutter: Cutter, on_gpus: bool, length_unit: str = "tokens") -> str | None:

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch import nn
 from transformers import AutoModelForMaskedLM
 
 from common.cli import train_as_script
@@ -18,7 +19,7 @@ from .masking import Masked, count_hidden, loss_sum, score
 from .model import Pretrained, save_model
 
 
-def main(config: Config, world: World) -> None:
+def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     if config.varlen or config.balance_classes:
         raise InputError("--varlen and --balance-classes are for classifiers")
     metric = choose_metric(config.metric, "accuracy", ["accuracy"])
@@ -49,7 +50,11 @@ def main(config: Config, world: World) -> None:
         describe=corpus.describe,
         export=export,
     )
-    train(model, task, config, world)
+    return model, task
+
+
+def main(config: Config, world: World) -> None:
+    train(*build_task(config, world), config, world)
 
 
 if __name__ == "__main__":

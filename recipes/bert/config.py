@@ -8,7 +8,7 @@ from msgspec import Meta
 from common.files.header import Header
 from common.runtime.errors import InputError
 from common.settings import EvalSettings, PredictSettings, Recipe, Settings
-from common.settings.kinds import Count, Free, Whole
+from common.settings.kinds import Count, Fraction, Free, Whole
 
 Kind = Literal["classification", "multi-label", "regression"]
 
@@ -41,6 +41,10 @@ class Config(LabelOptions, Settings):
     """What the labels are. Default: found from the training data."""
     max_length: Count = 128
     """Longer rows are cut to this many tokens."""
+    dropout: Fraction | None = None
+    """Every dropout rate of the encoder and its head. Default: the model's own."""
+    label_smoothing: Fraction = 0.0
+    """The fraction of each training target that is spread evenly over the classes."""
     pack: bool = False
     """Lay training rows end to end instead of padding them: faster, with other dropout masks."""
     varlen: bool = False
@@ -48,7 +52,7 @@ class Config(LabelOptions, Settings):
     balance_classes: bool = False
     """Draw every class equally often, with replacement."""
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
-    """Validate on this share of the training rows. Default: 0.1 if there is no dev or test file."""
+    """Validate on this fraction of the training rows. Default: 0.1 if there is no dev or test file."""
     split_seed: Whole = 0
     """Chooses the held-out rows, so that a sweep over --seed keeps them."""
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForSequenceClassification,
-    AutoTokenizer,
     PreTrainedTokenizerBase,
 )
 
@@ -20,6 +20,8 @@ from recipes.bert.schema import Schema
 log = logging.getLogger(__name__)
 
 _HINT = "--model takes a name on the Hugging Face hub, or a folder that save_pretrained wrote"
+TAKE_READY_MASKS = ("bert", "roberta", "xlm-roberta", "distilbert")
+"""The kinds of model that take an attention mask of four dimensions as it is."""
 _PROBLEM_TYPES = {
     "classification": "single_label_classification",
     "multi-label": "multi_label_classification",
@@ -35,12 +37,7 @@ class Pretrained:
         with pretrained.loading(self.source, _HINT):
             self._offline = pretrained.is_at_hand(source)
             self._config = AutoConfig.from_pretrained(self.source, local_files_only=self._offline)
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.source, local_files_only=self._offline
-            )
-        # Without its files, transformers makes a tokenizer to which every word is unknown.
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
-            raise InputError(f"{source} has no tokenizer files")
+            self.tokenizer: PreTrainedTokenizerBase = pretrained.load_tokenizer(self.source)
         if self.tokenizer.pad_token_id is None:
             raise InputError(f"{source} is not an encoder: its tokenizer has no padding token")
 
@@ -60,9 +57,12 @@ class Pretrained:
             raise InputError(f"--max-length {wanted} leaves no room for text beside {special} special tokens")
         return int(min(wanted, most))
 
-    def classifier(self, labels: Labels) -> Any:
+    def classifier(self, labels: Labels, dropout: float | None = None) -> Any:
         """The encoder with a head for these labels: its own if it has one for them, else a new one."""
         names = dict(enumerate(labels.names))
+        # Each architecture has its own names for these.
+        stated = self._config.to_dict() if dropout is not None else {}
+        rates = {name: dropout for name, rate in stated.items() if _is_dropout(name, rate)}
         with pretrained.loading(self.source, _HINT):
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self.source,
@@ -73,13 +73,12 @@ class Pretrained:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 local_files_only=self._offline,
+                **rates,
             )
         encoder = f"{model.base_model_prefix}."
         unloaded = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-        if lacking := sorted(name for name in unloaded if name.startswith(encoder) and "pooler" not in name):
-            raise InputError(
-                f"{self.source} has no fitting weights for {len(lacking)} tensors, such as {lacking[0]}"
-            )
+        lacking = [name for name in unloaded if name.startswith(encoder) and "pooler" not in name]
+        pretrained.require_weights(self.source, lacking)
         # A head of the right size for other labels would load without a word.
         if self._config.id2label != names and not unloaded:
             fresh = AutoModelForSequenceClassification.from_config(
@@ -89,6 +88,18 @@ class Pretrained:
                 {name: fresh[name] for name in fresh if not name.startswith(encoder)}, strict=False
             )
         return model.train()
+
+
+def _is_dropout(name: str, value: object) -> bool:
+    return ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float)
+
+
+def padded_logits(model: Any, batch: dict[str, Any]) -> Tensor:
+    inputs = dict(batch["inputs"])
+    if model.config.model_type in TAKE_READY_MASKS and model.config._attn_implementation == "sdpa":
+        # Given rows by tokens, transformers waits for the GPU to say whether any is padding.
+        inputs["attention_mask"] = inputs["attention_mask"][:, None, None].bool()
+    return model(**inputs).logits
 
 
 def save_model(folder: Path, model: Any, tokenizer: PreTrainedTokenizerBase, schema: Schema) -> None:

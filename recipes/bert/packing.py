@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from common.training.evaluation import evaluating
-from recipes.bert import varlen
+from recipes.bert.model import TAKE_READY_MASKS, padded_logits
 from recipes.bert.tokens import Collator, TextDataset, Tokens
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ _DOUBLING_LENGTH = 600
 """In a lane of about this length, attention costs as much as all the rest."""
 _CHECKED_ROWS = 4
 _LAID_OUT_AS_BERT = ("bert", "roberta", "xlm-roberta")
-_TAKE_READY_MASKS = (*_LAID_OUT_AS_BERT, "distilbert")
 
 Row = tuple[Tokens, NDArray[Any]]
 
@@ -58,14 +57,17 @@ class Packer:
         inputs = {"input_ids": ids, "position_ids": positions} | (
             {"token_type_ids": segments} if self.has_segments else {}
         )
+        bounds = None
+        if self.in_one_lane:
+            from recipes.bert.varlen import Bounds  # Only --varlen needs that file.
+
+            bounds = Bounds(torch.tensor(offsets), min(lengths), max(lengths))
         return {
             "inputs": {name: torch.from_numpy(values) for name, values in inputs.items()},
             "owners": torch.from_numpy(owners),
             "starts": torch.tensor([lane * shape[1] + start for lane, start in places]),
             "targets": torch.from_numpy(np.stack([target for _, target in rows])),
-            "bounds": varlen.Bounds(torch.tensor(offsets), min(lengths), max(lengths))
-            if self.in_one_lane
-            else None,
+            "bounds": bounds,
         }
 
 
@@ -92,11 +94,7 @@ def _in_lanes(lengths: list[int], count: int) -> tuple[list[tuple[int, int]], tu
 def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
     """Of a packed or a padded batch."""
     if "owners" not in batch:
-        inputs = dict(batch["inputs"])
-        if model.config.model_type in _TAKE_READY_MASKS and model.config._attn_implementation == "sdpa":
-            # Given rows by tokens, transformers waits for the GPU to say whether any is padding.
-            inputs["attention_mask"] = inputs["attention_mask"][:, None, None].bool()
-        return model(**inputs).logits
+        return padded_logits(model, batch)
 
     with _keeping_first_tokens(model, batch["starts"]):
         if batch["bounds"]:
@@ -140,14 +138,16 @@ def packing_for(
         (tokens[: _LANE_TOKENS // _CHECKED_ROWS - place], target)
         for place, (tokens, target) in enumerate(some)
     ]
-    if model.config.model_type not in _TAKE_READY_MASKS:
+    if model.config.model_type not in TAKE_READY_MASKS:
         # It may treat long rows in a way of its own, such as by a window.
         rows[0] = dataset[int(dataset.lengths.argmax())]
     with torch.no_grad(), evaluating(model):
         expected = logits_of(model, padded(rows))
         try:
             if use_varlen:
-                model.set_attn_implementation(varlen.NAME)
+                from recipes.bert.varlen import NAME
+
+                model.set_attn_implementation(NAME)
             found = logits_of(model, replace(packer, lanes=_CHECKED_ROWS // 2)(rows))
             error = (found - expected).abs().max() / expected.abs().max()
             fault = None if found.shape == expected.shape and error < 1e-4 else "its logits would change"

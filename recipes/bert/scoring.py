@@ -19,6 +19,16 @@ from recipes.bert.labels import Labels
 from recipes.bert.tokens import Collator, TextDataset
 
 _SHOWN = 10
+LOWER_IS_BETTER = {
+    "loss": True,
+    "accuracy": False,
+    "f1": False,
+    "f1_macro": False,
+    "matthews": False,
+    "pearson": False,
+    "spearman": False,
+}
+"""For each metric that --metric may name."""
 METRICS: dict[Kind, tuple[str, ...]] = {
     "classification": ("loss", "accuracy", "f1", "matthews"),
     "multi-label": ("loss", "accuracy", "f1", "f1_macro"),
@@ -26,10 +36,12 @@ METRICS: dict[Kind, tuple[str, ...]] = {
 }
 
 
-def loss_sum(logits: Tensor, targets: Tensor, kind: Kind) -> Tensor:
-    """Summed over rows."""
+def loss_sum(logits: Tensor, targets: Tensor, kind: Kind, smoothing: float = 0.0) -> Tensor:
+    """Summed over rows. Label smoothing moves each target by that fraction towards an even guess."""
     if kind == "classification":
-        return functional.cross_entropy(logits.float(), targets, reduction="sum")
+        return functional.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=smoothing)
+    if kind == "multi-label" and smoothing:
+        targets = targets * (1 - smoothing) + smoothing / 2
     loss = functional.mse_loss if kind == "regression" else functional.binary_cross_entropy_with_logits
     return loss(logits.float(), targets, reduction="sum") / targets.shape[1]
 

@@ -24,7 +24,7 @@ class ReadOptions:
 @dataclass(frozen=True, kw_only=True)
 class SplitOptions(ReadOptions):
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
-    """Validate on this share of each class. Default: 0.1 if there is no val or test folder."""
+    """Validate on this fraction of each class. Default: 0.1 if there is no val or test folder."""
     split_seed: Whole = 0
     """Chooses the held-out images, so that a sweep over --seed keeps them."""
 
@@ -34,7 +34,7 @@ class ViewOptions:
     eval_size: Side | None = None
     """The side of a validation image. Default: the model's, or in training --image-size."""
     eval_crop: Share | None = None
-    """The share of the shorter side that validation sees. Default: the pretrained weights', else 0.875."""
+    """The fraction of the shorter side that validation sees. Default: the weights' own, else 0.875."""
     rectangular: bool | None = None
     """Validate on the image's own aspect ratio, and not on its central square."""
 
@@ -50,20 +50,24 @@ class Config(SplitOptions, ViewOptions, Settings):
     image_size: Side = 224
     """The side of a training image."""
     min_scale: Share = 0.08
-    """The least share of an image's area that a training crop covers."""
+    """The least fraction of an image's area that a training crop covers."""
     phases: tuple[str, ...] = ()
     """Progressive resizing, each as from=0.4,size=160,batch=2x,min-scale=0.2. See the recipe's README."""
     flip: bool = True
     """Mirror half of the images. Turn it off for text, or where left and right matter."""
     augment: Literal["none", "trivial"] = "none"
-    """trivial is TrivialAugment's wide form."""
+    """Augmentation beyond crops and flips. trivial is TrivialAugment's wide form."""
     erase: Fraction = 0.0
     """The chance that a rectangle is erased."""
     mixup: Amount = 0.0
-    """Mixup's alpha. With --cutmix too, each micro-batch gets one of the two."""
+    """Mixup's alpha, or 0 for none. With --cutmix too, each micro-batch gets one of the two."""
     cutmix: Amount = 0.0
-    """CutMix's alpha."""
+    """CutMix's alpha, or 0 for none."""
     label_smoothing: Fraction = 0.0
+    """The fraction of each training target that is spread evenly over the classes."""
+    drop_path: Fraction | None = None
+    """Stochastic depth: the chance that a row skips the last block, and less for earlier ones. Default: the
+    architecture's own."""
     repeats: Count = 1
     """Repeated augmentation: an epoch draws 1/N of the images, each N times."""
     sync_bn: bool = False

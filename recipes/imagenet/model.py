@@ -23,10 +23,10 @@ class Classifier(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, drop_path: float | None = None) -> None:
         super().__init__()
         self.card = card
-        self.network = zoo.new_network(card).to(memory_format=torch.channels_last)
+        self.network = zoo.new_network(card, drop_path).to(memory_format=torch.channels_last)
         self.register_buffer("mean", 255 * torch.tensor(card.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("scale", 1 / (255 * torch.tensor(card.std).view(3, 1, 1)), persistent=False)
 
@@ -41,14 +41,17 @@ class Classifier(nn.Module):
         save_weights(self.network, folder)
         self.card.save(folder)
 
+    def head(self) -> list[str]:
+        """The network's names for whatever depends on the number of classes, in any architecture."""
+        with torch.random.fork_rng(devices=[]):
+            wider = zoo.new_network(replace(self.card, classes=[*self.card.classes, ""])).state_dict()
+        return [name for name, own in self.network.state_dict().items() if own.shape != wider[name].shape]
+
     def take(self, weights: Mapping[str, Tensor], classes: list[str], source: str | Path) -> None:
         """Loads weights that were trained on `classes`. If those are other ones, the head stays new."""
         own = self.network.state_dict()
-        wanted = list(own)
-        if classes != self.card.classes:
-            # The head is whatever depends on the number of classes, in any architecture.
-            wider = zoo.new_network(replace(self.card, classes=[*self.card.classes, ""])).state_dict()
-            wanted = [name for name in own if own[name].shape == wider[name].shape]
+        new = self.head() if classes != self.card.classes else []
+        wanted = [name for name in own if name not in new]
         for name in wanted:
             if name not in weights or weights[name].shape != own[name].shape:
                 raise InputError(f"{source} has no {name} that fits images of {self.card.size} pixels")
@@ -94,7 +97,7 @@ def starting_model(config: Config, classes: list[str]) -> tuple[Classifier, dict
         origin, weights = zoo.pretrained(config.model, size)
     else:
         origin = Card(architecture=zoo.architecture_of(config.model), classes=classes)
-    model = Classifier(replace(origin, classes=classes, size=size).viewed(config))
+    model = Classifier(replace(origin, classes=classes, size=size).viewed(config), config.drop_path)
     sizes = ", ".join(str(crop.size) for _, crop in parse_phases(config).values())
     log.info("%s, trained at %s pixels and scored at %d", origin.architecture, sizes, size)
     if weights:

@@ -2,12 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from common.runtime.errors import InputError, suggest
-
-if TYPE_CHECKING:
-    from recipes.imagenet.config import Config
 
 _KEYS = ("from", "size", "batch", "min-scale")
 
@@ -20,7 +17,24 @@ class Crop:
     min_scale: float
 
 
-def parse_phases(config: "Config") -> dict[int, tuple[int, Crop]]:
+class Phased(Protocol):
+    """The settings that phases are made from."""
+
+    @property
+    def phases(self) -> tuple[str, ...]: ...
+    @property
+    def epochs(self) -> int | None: ...
+    @property
+    def max_steps(self) -> int | None: ...
+    @property
+    def global_batch(self) -> int | None: ...
+    @property
+    def image_size(self) -> int: ...
+    @property
+    def min_scale(self) -> float: ...
+
+
+def parse_phases(config: Phased) -> dict[int, tuple[int, Crop]]:
     """Each phase's batch and crop, by its first epoch, or with --max-steps by the steps before it."""
     length, latest = config.epochs or config.max_steps or 1, -1.0
     phases = {0: (config.global_batch or 1, Crop(config.image_size, config.min_scale))}
@@ -29,7 +43,9 @@ def parse_phases(config: "Config") -> dict[int, tuple[int, Crop]]:
         start, batch = given.get("from", 0), round(given.get("batch", config.global_batch or 1))
         crop = Crop(round(given.get("size", config.image_size)), given.get("min-scale", config.min_scale))
         if not latest < start < 1:
-            raise InputError(f"--phases {text}: from is a share of the run, below 1 and later than the last")
+            raise InputError(
+                f"--phases {text}: from is a fraction of the run, below 1 and later than the last"
+            )
         if not (batch >= 1 and 8 <= crop.size <= 4096 and 0 < crop.min_scale <= 1):
             raise InputError(f"--phases {text}: size is 8 to 4096, batch 1 or more, and min-scale up to 1")
         # In a very short run, the later of two phases that round alike wins, and the last one always comes.

@@ -14,7 +14,9 @@ from recipes.imagenet.images import Images, Viewed
 from recipes.imagenet.model import Classifier
 from recipes.imagenet.views import CentreView, collate_by_shape
 
-METRICS = ("accuracy", "top5", "loss")
+LOWER_IS_BETTER = {"accuracy": False, "top5": False, "loss": True}
+"""For each metric that --metric may name."""
+METRICS = tuple(LOWER_IS_BETTER)
 
 
 def score(model: Classifier, images: Images, machine: Machine, world: World) -> Scores:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.cli import train_as_script
 from common.data import Phase
@@ -18,11 +18,11 @@ from recipes.imagenet.images import Viewed
 from recipes.imagenet.mixing import loss_sum
 from recipes.imagenet.model import Classifier, starting_model
 from recipes.imagenet.phases import parse_phases
-from recipes.imagenet.scoring import METRICS, score
+from recipes.imagenet.scoring import LOWER_IS_BETTER, METRICS, score
 from recipes.imagenet.sync_bn import synchronise_norms
 
 
-def main(config: Config, world: World) -> None:
+def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
     metric = choose_metric(config.metric, "accuracy", METRICS)
     if config.gpu_decode:
@@ -57,6 +57,8 @@ def main(config: Config, world: World) -> None:
         return {"loss": loss_sum(model, pixels, labels, config)}
 
     start = {"the first weights": digest_arrays(given_weights.values())} if given_weights else {}
+    # Finding the head takes building a second network.
+    needs_head = config.head_lr is not None or config.lora_rank or config.optimizer == "muon"
     task = Task(
         recipe=__package__,
         inputs=(corpus.digests if corpus else {"the data": "synthetic"}) | start,
@@ -66,13 +68,18 @@ def main(config: Config, world: World) -> None:
         repeats=config.repeats,
         min_rows=2,
         objective=Objective(sums, counts={"loss": lambda batch: len(batch[1])}, steady_shapes=True),
+        head=[f"network.{name}" for name in model.head()] if needs_head else [],
         evaluations={name: partial(score, model, images, config, world) for name, images in scored.items()},
-        validation=Validation("val", metric, metric == "loss") if "val" in scored else None,
+        validation=Validation("val", metric, LOWER_IS_BETTER[metric]) if "val" in scored else None,
         export=model.save,
         describe=(lambda row: [corpus.train.name(row)]) if corpus else None,
         show=partial(pictures.show, dataset, classes, config),
     )
-    train(model, task, config, world)
+    return model, task
+
+
+def main(config: Config, world: World) -> None:
+    train(*build_task(config, world), config, world)
 
 
 if __name__ == "__main__":

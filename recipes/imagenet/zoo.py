@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torchvision import models
+from torchvision.ops import StochasticDepth
 
 from common.runtime.errors import InputError, suggest
 from recipes.imagenet.card import Card
@@ -26,15 +27,31 @@ def architecture_of(model: str) -> str:
     return architecture
 
 
-def new_network(card: Card) -> nn.Module:
+def new_network(card: Card, drop_path: float | None = None) -> nn.Module:
+    """With random weights. `drop_path` replaces the architecture's own rate of stochastic depth."""
     name, classes = architecture_of(card.architecture), len(card.classes)
-    if name.startswith(_TIMM):
+    if not name.startswith(_TIMM):
+        network = _torchvision_network(name, card)
+        layers = [layer for layer in network.modules() if isinstance(layer, StochasticDepth)]
+        if drop_path and not layers:
+            raise InputError(f"--drop-path: torchvision's {name} has no stochastic depth. Try timm/{name}.")
+        for depth, layer in enumerate(layers if drop_path is not None else []):
+            layer.p = (drop_path or 0) * depth / max(1, len(layers) - 1)
+        return network
+    if drop_path is None:
         return _timm_network(name, card.size, num_classes=classes)
+    try:
+        return _timm_network(name, card.size, num_classes=classes, drop_path_rate=drop_path)
+    except TypeError:
+        raise InputError(f"--drop-path: {name} has no stochastic depth") from None
+
+
+def _torchvision_network(name: str, card: Card) -> nn.Module:
     options: dict[str, Any] = {"image_size": card.size} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
     try:
-        return models.get_model(name, num_classes=classes, **options)
+        return models.get_model(name, num_classes=len(card.classes), **options)
     except AssertionError as error:
         raise InputError(f"{name} can't take images of {card.size} pixels: {error}") from None
 

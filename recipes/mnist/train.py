@@ -1,4 +1,4 @@
-"""Learns to read digits: `launch/train.sh mnist`. Every rank runs main(), and none asks which it is."""
+"""Learns to read digits: `launch/train.sh mnist`. Every rank runs this, and none asks which it is."""
 
 from torch import Tensor, nn
 
@@ -19,7 +19,7 @@ def loss_sum(model: Network, batch: list[Tensor]) -> dict[str, Tensor]:
     return {"loss": nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum")}
 
 
-def main(config: Settings, world: World) -> None:
+def build_task(config: Settings, world: World) -> tuple[nn.Module, Task]:
     rows, test = load(config.data, "train", config), load(config.data, "t10k", config)
     images, labels = rows.tensors
 
@@ -35,11 +35,16 @@ def main(config: Settings, world: World) -> None:
         inputs={"the data": digest_arrays([*rows.tensors, *test.tensors])} | start,
         dataset=rows,
         objective=Objective(loss_sum, counts={"loss": lambda batch: len(batch[1])}),
+        head=["layers.10"],
         evaluations={"test": lambda: score(model, test, config, world)},
         describe=lambda row: [int(labels[row])],
         export=lambda folder: save_weights(model, folder),
     )
-    train(model, task, config, world)
+    return model, task
+
+
+def main(config: Settings, world: World) -> None:
+    train(*build_task(config, world), config, world)
 
 
 if __name__ == "__main__":

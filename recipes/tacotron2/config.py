@@ -30,8 +30,11 @@ class Audio(_Part):
     hop: Count = 256
     """Samples from one frame to the next."""
     bands: Count = 80
+    """Mel bands in a frame."""
     lowest_hz: Amount = 0.0
+    """The bottom of the lowest mel band."""
     highest_hz: Positive = 8000.0
+    """The top of the highest mel band."""
     trim_db: Amount = 40.0
     """Cut off the start and end that are this much quieter than the loudest frame. 0 keeps them."""
 
@@ -43,16 +46,21 @@ class Audio(_Part):
 @dataclass(frozen=True, kw_only=True)
 class Layout(_Part):
     encoder_width: Annotated[int, Meta(ge=2, multiple_of=2)] = 512
-    """Of the embedding, the convolutions, and both directions of the LSTM together."""
+    """The size of the embedding, the convolutions, and both directions of the LSTM together."""
     attention_width: Count = 128
+    """The size of the attention's hidden layer."""
     location_filters: Count = 32
+    """How many filters look at the earlier attention weights."""
     prenet_width: Count = 256
+    """The size of the pre-net's two layers."""
     decoder_width: Count = 1024
+    """The size of each of the decoder's two LSTMs."""
     postnet_width: Count = 512
+    """The channels of the post-net's convolutions."""
     frames_per_step: Count = 1
-    """More make training faster, and attention easier to learn."""
+    """Frames that each decoder step predicts. More make training faster, and attention easier to learn."""
     dropout: Fraction = 0.5
-    """After each convolution. The pre-net's is always a half."""
+    """The dropout rate after each convolution. The pre-net's is always a half."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +70,7 @@ class Config(Layout, Audio, Settings):
     val_list: Free[Path | None] = None
     """The validation recordings. Default: found in --data, or else held out."""
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
-    """Validate on this share of the recordings. Default without a list: a twentieth, and at most 100."""
+    """Validate on this fraction of the recordings. Default without a list: a twentieth, and at most 100."""
     split_seed: Whole = 0
     """Chooses the held-out recordings, so that a sweep over --seed keeps them."""
     max_seconds: Positive = 20.0
@@ -71,8 +79,9 @@ class Config(Layout, Audio, Settings):
     """english spells out numbers and abbreviations. plain takes its alphabet from the data."""
 
     mel_loss: Literal["mse", "l1"] = "mse"
+    """The error between predicted and true frames."""
     stop_weight: Positive = 8.0
-    """Of an utterance's one last step, against its many others."""
+    """The weight in the stop loss of an utterance's one last step, against its many others."""
     guided_attention: Amount = 0.0
     """The weight of a loss on attention far from the diagonal, with which it aligns much sooner."""
     cuda_graphs: bool = False

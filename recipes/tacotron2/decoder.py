@@ -64,13 +64,19 @@ def attend_along(fixed: Fixed, state: State, gates: Tensor, keeps: Tensor) -> St
     """The states after all steps, stacked. --compile compiles `attend`, and leaves this loop rolled up."""
     lstm = RepeatedProduct(gates, fixed.recurrence)
     reading = RepeatedProduct(gates.new_zeros(len(gates), *state.context.shape), fixed.memory)
-    fixed, states = fixed._replace(recurrence=lstm.matrix, memory=reading.matrix), []
+    fixed, states = _with_matrices(fixed, lstm, reading), []
     for inputs in zip(lstm.offsets, reading.offsets, keeps, strict=True):
         state, recurrent = attend(fixed, state, *inputs)
         lstm.note(recurrent)
         reading.note(state.weights)
         states.append(state)
     return State(*map(torch.stack, zip(*states, strict=True)))
+
+
+# The compiler of torch 2.11 turns a named tuple's `_replace` into one that drops fields.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _with_matrices(fixed: Fixed, lstm: RepeatedProduct, reading: RepeatedProduct) -> Fixed:
+    return fixed._replace(recurrence=lstm.matrix, memory=reading.matrix)
 
 
 class Decoder(nn.Module):

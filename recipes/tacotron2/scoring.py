@@ -14,7 +14,9 @@ from recipes.tacotron2 import loss
 from recipes.tacotron2.data import Batch, Speech, collate
 from recipes.tacotron2.model import Tacotron2
 
-METRICS = ("loss", "alignment", "stopped")
+LOWER_IS_BETTER = {"loss": True, "alignment": False, "stopped": False}
+"""For each metric that --metric may name."""
+METRICS = tuple(LOWER_IS_BETTER)
 
 
 def score(model: Tacotron2, speech: Speech, machine: Machine, world: World) -> Scores:

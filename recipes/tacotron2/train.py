@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.cli import train_as_script
 from common.files.digest import digest_file
@@ -15,7 +15,7 @@ from recipes.tacotron2.config import Config
 from recipes.tacotron2.data import Batch, collate, load_corpus
 from recipes.tacotron2.graphs import GraphedLoop
 from recipes.tacotron2.model import Tacotron2
-from recipes.tacotron2.scoring import METRICS, score
+from recipes.tacotron2.scoring import LOWER_IS_BETTER, METRICS, score
 
 
 def objective(card: Card, guidance: float) -> Objective:
@@ -33,7 +33,7 @@ def objective(card: Card, guidance: float) -> Objective:
     return Objective(sums, counts | ({"attention": steps} if guidance else {}))
 
 
-def main(config: Config, world: World) -> None:
+def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
     metric = choose_metric(config.metric, "loss", METRICS)
     card, speech, held_out = load_corpus(config)
@@ -58,12 +58,16 @@ def main(config: Config, world: World) -> None:
         length_unit="frames",
         objective=objective(card, config.guided_attention),
         evaluations={"val": partial(score, model, held_out, config, world)} if held_out else {},
-        validation=Validation("val", metric, metric == "loss") if held_out else None,
+        validation=Validation("val", metric, LOWER_IS_BETTER[metric]) if held_out else None,
         export=model.save,
         describe=speech.labels.__getitem__,
         show=partial(pictures.show, model, held_out or speech),
     )
-    train(model, task, config, world)
+    return model, task
+
+
+def main(config: Config, world: World) -> None:
+    train(*build_task(config, world), config, world)
 
 
 if __name__ == "__main__":

@@ -82,16 +82,21 @@ class Config(Files, Search, Settings):
     """Drop training pairs with one side more than this many times the other."""
 
     layers: Count = 6
-    """Of a new Transformer's encoder, and of its decoder."""
+    """The blocks in a new Transformer's encoder, and in its decoder."""
     width: Annotated[int, Meta(ge=4, multiple_of=2)] = 512
+    """The size of a new Transformer's embeddings and hidden states."""
     feed_forward: Count = 2048
+    """The inner size of a new Transformer's feed-forward layers."""
     heads: Count = 8
+    """A new Transformer's attention heads."""
     norm: Literal["before", "after"] = "before"
     """Where LayerNorm stands in a block. The original has it after, and needs a longer warm-up."""
     init_std: Amount = 0.02
+    """The standard deviation of a new Transformer's first weights."""
     dropout: Fraction = 0.1
-    """Of a new Transformer. A pretrained model keeps its own."""
+    """The dropout rate of a new Transformer. A pretrained model keeps its own."""
     label_smoothing: Fraction = 0.1
+    """The fraction of each training target that is spread evenly over the vocabulary."""
 
     def check(self) -> None:
         super().check()

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, GenerationConfig
 
-from common.files.pretrained import is_at_hand, loading
+from common.files.pretrained import is_at_hand, load_tokenizer, loading, require_weights
 from common.runtime.errors import InputError
 from recipes.translation import card as cards
 from recipes.translation.card import Card
@@ -101,15 +101,11 @@ def pretrained_translator(source: str | Path, directions: list[Direction], confi
 def load(source: str | Path) -> tuple[Any, Any]:
     hint = "--model takes a sequence-to-sequence model's name on the Hugging Face hub, or its folder"
     with loading(source, hint):
-        offline = is_at_hand(source)
-        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=offline)
+        tokenizer = load_tokenizer(source)
         model, report = AutoModelForSeq2SeqLM.from_pretrained(
-            source, dtype=torch.float32, local_files_only=offline, output_loading_info=True
+            source, dtype=torch.float32, local_files_only=is_at_hand(source), output_loading_info=True
         )
-    if lacking := sorted(report["missing_keys"]):
-        raise InputError(f"{source} has no weights for {len(lacking)} tensors, such as {lacking[0]}")
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{source} has no tokenizer files")
+    require_weights(source, report["missing_keys"])
     if hasattr(tokenizer, "src_lang"):
         raise InputError(f"{source} marks languages in a way of its own, as mBART and NLLB do: not supported")
     return model, tokenizer

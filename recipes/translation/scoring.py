@@ -14,7 +14,9 @@ from recipes.translation.pairs import PairSet
 from recipes.translation.search import translate
 from recipes.translation.tokens import Collator
 
-METRICS = ("bleu", "chrf", "loss")
+LOWER_IS_BETTER = {"bleu": False, "chrf": False, "loss": True}
+"""For each metric that --metric may name."""
+METRICS = tuple(LOWER_IS_BETTER)
 # These are written without spaces, so the usual tokeniser would take a sentence for one word.
 _BLEU_TOKENISERS = {"zh": "zh", "zho": "zh", "ja": "char", "jpn": "char", "th": "char", "tha": "char"}
 

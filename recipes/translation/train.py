@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.cli import train_as_script
 from common.files import pretrained
@@ -14,11 +14,11 @@ from recipes.translation import data, vocabulary
 from recipes.translation.config import Config
 from recipes.translation.loss import loss_sum
 from recipes.translation.model import new_translator, pretrained_translator
-from recipes.translation.scoring import METRICS, score, show
+from recipes.translation.scoring import LOWER_IS_BETTER, METRICS, score, show
 from recipes.translation.tokens import Collator
 
 
-def main(config: Config, world: World) -> None:
+def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
     metric = choose_metric(config.metric, "bleu", METRICS)
     sets = data.locate(config.data, config.cache_dir, config)
@@ -54,14 +54,18 @@ def main(config: Config, world: World) -> None:
         evaluations={
             pairs.name: partial(score, translator, pairs, config, world) for pairs in sets.val + sets.test
         },
-        validation=Validation(names[0], metric, metric == "loss", others=names[1:]) if names else None,
+        validation=Validation(names[0], metric, LOWER_IS_BETTER[metric], others=names[1:]) if names else None,
         export=translator.save,
         describe=lambda row: [
             tokenizer.decode(side, skip_special_tokens=True) for side in training.dataset[row]
         ],
         show=show,
     )
-    train(translator.model, task, config, world)
+    return translator.model, task
+
+
+def main(config: Config, world: World) -> None:
+    train(*build_task(config, world), config, world)
 
 
 if __name__ == "__main__":

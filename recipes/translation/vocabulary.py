@@ -14,11 +14,10 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from common.files.digest import digest_value
-from common.files.pretrained import is_at_hand, loading
-from common.runtime.errors import InputError
+from common.files.pretrained import load_tokenizer, loading
 
 PAD, END = "<pad>", "</s>"
 
@@ -46,10 +45,8 @@ def given_vocabulary(source: str) -> Any:
     with loading(source, "--tokenizer takes a name on the Hugging Face hub, a folder, or a tokenizer.json"):
         if Path(source).is_file():
             return _for_translation(Tokenizer.from_file(source), PAD, END)
-        given = AutoTokenizer.from_pretrained(source, local_files_only=is_at_hand(source))
+        given = load_tokenizer(source)
         backend = given.backend_tokenizer
-    if len(given) <= len(given.all_special_tokens):
-        raise InputError(f"{source} has no tokenizer files")
     end = given.eos_token or given.sep_token or END
     return _for_translation(backend, given.pad_token if given.pad_token not in (None, end) else PAD, end)
 

@@ -1,10 +1,13 @@
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from common.cli.help import GROUPS
 from common.cli.options import training_settings
 from common.runtime.errors import InputError
+from common.settings import Settings, flag
 from common.settings.config_file import write_config
 from common.settings.kinds import seconds
 from support import run, samestep
@@ -101,6 +104,19 @@ def test_help_does_not_import_torch():
     assert " torch" not in {
         line.rpartition("|")[2].rstrip()[-6:] for line in output.splitlines() if "|" in line
     }
+
+
+@pytest.mark.parametrize("recipe", ["bert", "imagenet", "mnist", "tacotron2", "translation"])
+def test_help_describes_every_flag_with_the_data_first_and_clusters_last(recipe, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        training_settings(f"recipes.{recipe}", ["--help"])
+    text, given = capsys.readouterr().out, training_settings(f"recipes.{recipe}", [])
+    titles = re.findall(r"^(\w.*):$", text, re.MULTILINE)
+    assert (titles[0], titles[-1]) == ("Data and model", "Launchers and clusters")
+    described = re.findall(r"^  (--[\w-]+).*\n {8}[^(]", text, re.MULTILINE)
+    assert sorted(described) == sorted(flag(name) for name in vars(given) if name != "run_defaults")
+    assert f"(default: {given.lr:g})" in text
+    assert set(vars(Settings())) - set(" ".join(GROUPS.values()).split()) == {"run_defaults"}
 
 
 def test_a_home_folder_in_a_file_is_expanded(tmp_path):

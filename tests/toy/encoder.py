@@ -11,7 +11,7 @@ COLOURS = ["blue", "green", "red"]
 FILLERS = ["the", "a", "very", "small", "old", "house", "cat", "is", "was", "here"]
 
 
-def write_encoder(folder):
+def write_encoder(folder, **changes):
     letters = string.ascii_lowercase + string.digits
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *COLOURS, *FILLERS, *letters, *string.punctuation]
     words = list(dict.fromkeys(words + [f"##{letter}" for letter in letters]))
@@ -20,6 +20,7 @@ def write_encoder(folder):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     # With the usual tiny weights, so narrow a model often settles for fewer features than there are labels.
     sizes["initializer_range"] = 0.15
+    sizes |= changes
     BertModel(BertConfig(vocab_size=len(words), max_position_embeddings=128, **sizes)).save_pretrained(folder)
     return folder
 

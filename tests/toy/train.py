@@ -96,7 +96,7 @@ def show(scores):
     yield Sound("A sound", wav.getvalue())
 
 
-def main(config, world):
+def make_task(config, world):
     model, scripted = make_model(config), iter(config.scripted_scores)
     dataset, plain = Sequences(config, config.noise), Sequences(replace(config, unreadable_row=None), False)
 
@@ -124,7 +124,11 @@ def main(config, world):
         export=export,
         show=show,
     )
-    return train(model, task, config, world)
+    return model, task
+
+
+def main(config, world):
+    return train(*make_task(config, world), config, world)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,76 @@
+"""LoRA (Hu et al., 2022) through peft. The adapters go into the model itself, so a recipe needs no change."""
+
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.runtime.errors import InputError
+from common.settings.fine_tuning import FineTuning
+from common.training.anatomy import matches, require_blocks, require_matches
+
+_ADAPTER = "samestep"
+
+
+def add_adapters(
+    model: nn.Module, wanted: FineTuning, head: Sequence[str], blocks: Sequence[nn.Module]
+) -> None:
+    """Afterwards only the adapters and the head are trained."""
+    try:
+        peft = importlib.import_module("peft")
+    except ImportError:
+        raise InputError("--lora-rank needs the lora extra: pip install peft") from None
+    assert wanted.lora_rank
+    config = peft.LoraConfig(
+        r=wanted.lora_rank,
+        lora_alpha=2 * wanted.lora_rank if wanted.lora_alpha is None else wanted.lora_alpha,
+        target_modules=[name for name in _targets(model, wanted, blocks) if not matches(name, head)],
+    )
+    if not config.target_modules:
+        raise InputError("LoRA finds no linear layer or convolution outside the head. See --lora-targets.")
+    trained_head = [p for name, p in model.named_parameters() if p.requires_grad and matches(name, head)]
+    peft.inject_adapter_in_model(config, model, _ADAPTER)
+    for parameter in trained_head:
+        parameter.requires_grad_()
+
+
+def _targets(model: nn.Module, wanted: FineTuning, blocks: Sequence[nn.Module]) -> list[str]:
+    # Merging into a weight that is tied to an embedding would change the embedding too.
+    tied = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    # By exact type: MultiheadAttention reads its layer's weight directly, and would pass an adapter by.
+    linear = {n: m for n, m in model.named_modules() if type(m) is nn.Linear and m.weight not in tied}
+    convolutions = {n: m for n, m in model.named_modules() if type(m) is nn.Conv2d and m.groups == 1}
+    if wanted.lora_targets:
+        names = [*linear, *convolutions]
+        require_matches(names, wanted.lora_targets, "--lora-targets")
+        return [name for name in names if matches(name, wanted.lora_targets)]
+    require_blocks(blocks, "LoRA without --lora-targets")
+    inside = {module for block in blocks for module in block.modules()}
+    found = ([name for name, layer in kind.items() if layer in inside] for kind in (linear, convolutions))
+    return next(filter(None, found), [])
+
+
+@contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """Inside, the model is its plain self with the adapters added into its weights, as others load it."""
+    adapted: dict[str, Any] = {}
+    if "peft" in sys.modules:
+        adapted = {name: m for name, m in model.named_modules() if _ADAPTER in getattr(m, "lora_A", ())}
+    # Subtracting the adapters again would round, so the weights are put back as they were.
+    weights = {name: layer.base_layer.weight for name, layer in adapted.items()}
+    try:
+        with torch.no_grad():
+            for name, layer in adapted.items():
+                layer.base_layer.weight = nn.Parameter(
+                    weights[name] + layer.get_delta_weight(_ADAPTER), False
+                )
+                model.set_submodule(name, layer.base_layer)
+        yield
+    finally:
+        for name, layer in adapted.items():
+            layer.base_layer.weight = weights[name]
+            model.set_submodule(name, layer)

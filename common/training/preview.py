@@ -1,0 +1,23 @@
+"""`samestep prepare` and `samestep rows`: what a run will do, worked out without training."""
+
+from common.settings import Settings
+from common.training.planning import announce, make_plan, planned_ranks
+from common.training.progress import Progress
+from common.training.rows import print_rows
+from common.training.run_folder import RunFolder
+from common.training.task import Task
+from common.training.utilisation import warn_of_unused_ranks
+
+
+def preview(task: Task, settings: Settings) -> str:
+    """Prints the plan, or with `rows_of` that step's rows. Returns the command's last words, if any."""
+    if settings.resume_only:
+        RunFolder(task.recipe, settings, task.inputs).check_resumable()
+    plan, cutter = make_plan(task, settings, planned_ranks(settings))
+    if settings.rows_of:
+        print_rows(settings.rows_of, plan, task, settings)
+        return ""
+    announce(plan, cutter, in_full=True)
+    # A login node has no GPU, but the job that it prepares will.
+    warn_of_unused_ranks(plan, cutter, True, task.length_unit)
+    return f"ready to train {Progress().with_length(settings, plan).total} steps, with no need of a network"

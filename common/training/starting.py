@@ -1,0 +1,64 @@
+"""What `train()` does before its first step: checks, notices, and building the stepper."""
+
+import logging
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from common.data import Cutter, Plan, ShareLoader
+from common.runtime.errors import InputError
+from common.settings import Settings
+from common.training import hardware
+from common.training.anatomy import find_blocks
+from common.training.fine_tuning import adapt_model
+from common.training.optimizers import make_optimizer
+from common.training.planning import announce
+from common.training.shared_memory import check_shared_memory, with_workers_that_fit
+from common.training.step import Stepper
+from common.training.task import Task
+from common.training.tensorboard_log import summary_writer
+from common.training.utilisation import warn_of_unused_ranks
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+
+def check_task(task: Task, settings: Settings) -> None:
+    if task.validation is None and settings.patience:
+        raise InputError("--patience needs validation data; a test set chooses nothing")
+    if task.validation is None and settings.eval_every:  # A preset may have set it.
+        log.warning("there is no validation data, so --eval-every does nothing, and there will be no best/")
+    if settings.tensorboard:
+        summary_writer()
+
+
+def fit_to_machine(task: Task, plan: Plan, cutter: Cutter, settings: Settings, world: World) -> Settings:
+    """Says how the run will use the machine. Returns the settings with a number of workers that fits it."""
+
+    @cache
+    def first_batch() -> Any:
+        first = cutter.cut(next(plan.steps()))[:1]
+        return next(ShareLoader(task.dataset, task.collate, seed=0).batches(first)).batch
+
+    settings = with_workers_that_fit(settings, first_batch, world)
+    hardware.announce(settings, hardware.describe(world))
+    announce(plan, cutter)
+    warn_of_unused_ranks(plan, cutter, world.device.type == "cuda", task.length_unit)
+    check_shared_memory(first_batch, settings.workers, world)
+    return settings
+
+
+def make_stepper(model: nn.Module, task: Task, settings: Settings, world: World) -> Stepper:
+    blocks = find_blocks(model) if task.blocks is None else task.blocks
+    adapt_model(model, settings, task.head, blocks)
+    for module in (model, *task.state.values()):
+        if isinstance(module, nn.Module):
+            module.to(world.device)
+    optimizer = (
+        task.optimizer(model) if task.optimizer else make_optimizer(model, settings, task.head, blocks)
+    )
+    stepper = Stepper(model, optimizer, task.objective, settings, world, task.state)
+    stepper.updater.check()
+    stepper.state_dict()  # What can't be saved should not come out only at the first checkpoint.
+    return stepper
