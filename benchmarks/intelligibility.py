@@ -17,7 +17,7 @@ from common.runtime.runs import model_folder
 from recipes.tacotron2.audio import Floats, read_sound
 from recipes.tacotron2.card import normalised
 from recipes.tacotron2.data import Speech, collate, load_clips
-from recipes.tacotron2.lists import Recording, read_list
+from recipes.tacotron2.formats.lists import Recording, read_list
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.vocoder import griffin_lim
 

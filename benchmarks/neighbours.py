@@ -13,7 +13,7 @@ from librosa.sequence import dtw
 
 from benchmarks.intelligibility import voices_of
 from recipes.tacotron2.audio import Floats, read_sound
-from recipes.tacotron2.lists import read_list
+from recipes.tacotron2.formats.lists import read_list
 
 
 def features(sound: Floats, rate: int) -> Floats:

@@ -21,7 +21,7 @@ from common.training.hardware import autocast
 from common.training.optimizers import make_optimizer
 from recipes.tacotron2.audio import mel_of_file
 from recipes.tacotron2.data import collate, load_corpus
-from recipes.tacotron2.lists import find_lists, read_list
+from recipes.tacotron2.formats.lists import find_lists, read_list
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.train import objective
 

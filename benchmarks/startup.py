@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-from common import cli, imports
+from common import cli
+from common.runtime import imports
 
 ROUNDS = 3
 DATA = {

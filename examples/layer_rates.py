@@ -27,8 +27,8 @@ def main(settings: Settings, world: World) -> None:
 
     def optimizer(model: nn.Sequential) -> torch.optim.Optimizer:
         body, head = model
-        groups = [{"params": body.parameters(), "lr": settings.lr / 3}, {"params": head.parameters()}]
-        return torch.optim.RMSprop(groups, lr=settings.lr, momentum=0.5)
+        slow, fast = {"params": body.parameters(), "lr": settings.lr / 3}, {"params": head.parameters()}
+        return torch.optim.RMSprop([slow, fast], lr=settings.lr, momentum=0.5)
 
     task = Task(
         recipe="examples.layer_rates",

@@ -1,15 +1,31 @@
 import re
+import sys
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from common.cli.launchers import command_for
 from common.files.digest import digest_file
 from common.runtime.errors import Stopped
+from common.settings import Machine
 from common.training.hardware import configure
 from examples import contrastive, layer_rates, mean_teacher
 from examples.two_optimisers import main
-from support import ROOT, TORCHRUN, lines, on_ranks, results, run, weights_hash
+from support import (
+    ROOT,
+    TORCHRUN,
+    lines,
+    losses,
+    needs_horovod,
+    on_ranks,
+    python_path,
+    results,
+    run,
+    weights_hash,
+    without_network,
+)
 
 
 def test_plain_ddp_gives_one_score_on_one_and_three_processes():
@@ -51,3 +67,38 @@ def test_a_short_example_learns_and_gives_the_same_bits_across_a_stop_and_world_
         assert results(whole.out)["eval"]["accuracy"] > 0.85
     assert weights_hash(stopped.out) == weights_hash(whole.out)
     assert len((ROOT / example.__file__).read_text().splitlines()) < 80
+
+
+ALL_THREE = """
+import sys
+from dataclasses import replace
+from pathlib import Path
+from common.training.hardware import configure
+from common.world import join
+from examples import contrastive, layer_rates, mean_teacher
+
+configure(1, exact=True)
+world = join("cpu")
+for example in (contrastive, layer_rates, mean_teacher):
+    for exact in (True, False):
+        out = Path(sys.argv[1], f"{example.__name__}-{exact}")
+        example.main(replace(example.SETTINGS, out=out, epochs=1, exact=exact, log_every=1), world)
+print(world.engine, world.size)
+world.close()
+"""
+
+
+@pytest.mark.parametrize("launcher", ["Accelerate", pytest.param("Horovod", marks=needs_horovod)])
+def test_the_hooks_give_the_same_run_under_the_other_launchers(launcher, tmp_path):
+    (tmp_path / "all_three.py").write_text(ALL_THREE)
+    machine = Machine(launcher=launcher.lower(), nproc=2)
+    command = command_for(machine, ["all_three", tmp_path / "spread"], tmp_path)
+    variables = command.variables | {"PYTHONPATH": python_path(ROOT, tmp_path)}
+    program = Path(sys.executable).parent / command.words[0]
+    assert re.search(f"{launcher}.* 2", run(*without_network(program, *command.words[1:]), env=variables))
+    for example in (contrastive, layer_rates, mean_teacher):
+        alone = tmp_path / example.__name__
+        on_ranks(1, run_example, example.main, replace(example.SETTINGS, out=alone, epochs=1, log_every=1))
+        exact, ordinary = (tmp_path / f"spread/{example.__name__}-{exact}" for exact in (True, False))
+        assert weights_hash(exact) == weights_hash(alone)
+        assert losses(ordinary)[:5] == pytest.approx(losses(alone)[:5], abs=1e-3)

@@ -69,7 +69,7 @@ def run_rank(job: Job) -> int:
         logs.start(job.package, world.is_main)
         function = function_of(job)
         if training:
-            importlib.import_module("torch._dynamo")  # The optimiser would, later.
+            importlib.import_module("torch._dynamo")  # The optimizer would, later.
         imports.end()
         try:
             call(function, job, world)

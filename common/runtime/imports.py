@@ -1,4 +1,4 @@
-"""Keeps the garbage collector off the libraries' modules, which saves a third of a rank's start and exit.
+"""Keeps the garbage collector off the libraries' modules, which shortens a rank's start and exit.
 
 Importing torch makes a million objects that live for good, and each full collection would visit them all.
 """

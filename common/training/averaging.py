@@ -37,8 +37,8 @@ class WeightAverage:
             self._average = {name: tensor.detach().clone() for name, tensor in self._weights.items()}
             return
         # A young exponential average forgets faster, or it would hold the initial weights for long.
-        share = max(1 - ema, 9 / (9 + self._snapshots)) if ema else 1 / self._snapshots
-        torch._foreach_lerp_(list(self._average.values()), list(self._weights.values()), share)
+        weight = max(1 - ema, 9 / (9 + self._snapshots)) if ema else 1 / self._snapshots
+        torch._foreach_lerp_(list(self._average.values()), list(self._weights.values()), weight)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

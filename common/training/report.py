@@ -19,8 +19,8 @@ _CURVES = {
     "rows_per_second": "rows a second",
     "tokens_per_second": "tokens a second",
     "frames_per_second": "frames a second",
-    "data_wait": "share of time waiting for data",
-    "rank_wait": "share of time waiting for the slowest rank",
+    "data_wait": "fraction of time waiting for data",
+    "rank_wait": "fraction of time waiting for the slowest rank",
     "peak_gpu_gib": "peak GPU memory, GiB",
 }
 _STYLE = """

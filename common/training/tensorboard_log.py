@@ -27,7 +27,7 @@ class TensorBoardLog:
         self._writer = summary_writer()(str(folder / "tensorboard"), purge_step=done + 1)
 
     def log(self, entry: Mapping[str, Any]) -> None:
-        numbers = {}
+        numbers: dict[str, float] = {}
         for name, value in entry.items():
             inner = value.items() if isinstance(value, Mapping) else [("", value)]
             numbers |= {

@@ -65,7 +65,9 @@ class Tracker:
             if self._writes and ((origin / name).exists() or (folder / name).exists()):
                 write_text(folder / name, "".join(logged_lines(origin / name, done)))
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
-        self._tensorboard = TensorBoardLog(folder, done) if settings.tensorboard and world.is_main else None
+        self._services: list[WandbLog | TensorBoardLog] = [self._wandb] if self._wandb else []
+        if settings.tensorboard and world.is_main:
+            self._services.append(TensorBoardLog(folder, done))
         self._first_step, self._started = done, time.monotonic()
         self._settings, self._reported_at = settings, self._started
         self._world, self._length_unit, self._interval = world, length_unit, _Interval()
@@ -162,11 +164,11 @@ class Tracker:
         }
         return "  ".join(form.format(speed[name]) for name, form in forms.items() if name in speed)
 
-    def _name_the_input(self, share: float) -> None:
+    def _name_the_input(self, fraction: float) -> None:
         if not self._has_named_the_input:
             advice = f"Try more --workers than {self._settings.workers}, or a faster disk."
             log.warning(
-                "the input is the bottleneck: %.0f%% of a step waits for data. %s", 100 * share, advice
+                "the input is the bottleneck: %.0f%% of a step waits for data. %s", 100 * fraction, advice
             )
         self._has_named_the_input = True
 
@@ -215,11 +217,11 @@ class Tracker:
 
     def close(self) -> None:
         self._bar.close()
-        for service in filter(None, (self._wandb, self._tensorboard)):
+        for service in self._services:
             service.close()
 
     def _send(self, entry: Mapping[str, Any]) -> None:
-        for service in filter(None, (self._wandb, self._tensorboard)):
+        for service in self._services:
             service.log(entry)
 
     def _append(self, name: str, entry: Mapping[str, Any]) -> None:

@@ -62,7 +62,7 @@ class Pretrained:
         names = dict(enumerate(labels.names))
         # Each architecture has its own names for these.
         stated = self._config.to_dict() if dropout is not None else {}
-        rates = {name: dropout for name, rate in stated.items() if _is_dropout(name, rate)}
+        rates: dict[str, Any] = {name: dropout for name, rate in stated.items() if _is_dropout(name, rate)}
         with pretrained.loading(self.source, _HINT):
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self.source,

@@ -33,8 +33,8 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     model = pretrained.classifier(labels, config.dropout)
     training_collate: Collate = collate
     logits_of = padded_logits
-    if config.pack:  # Without this branch, packing.py and varlen.py can be deleted.
-        from recipes.bert import packing
+    if config.pack:
+        from recipes.bert import packing  # Only this flag needs that file.
 
         training_collate = packing.packing_for(model, corpus.train, collate, config.varlen)
         logits_of = packing.logits_of

@@ -11,7 +11,7 @@ from common.data import Phase
 from common.files.digest import digest_arrays
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
-from recipes.imagenet import gpu_jpeg, pictures, synthetic, views
+from recipes.imagenet import pictures, synthetic, views
 from recipes.imagenet.config import Config
 from recipes.imagenet.data import load_corpus
 from recipes.imagenet.images import Viewed
@@ -26,6 +26,8 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
     metric = choose_metric(config.metric, "accuracy", METRICS)
     if config.gpu_decode:
+        from recipes.imagenet import gpu_jpeg  # Only this flag needs that file.
+
         gpu_jpeg.decoder_for(world.device)  # So that a missing one is named before the images are read.
     is_noise = config.data and str(config.data) == "synthetic" and not config.data.exists()
     corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config)

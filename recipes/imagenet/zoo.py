@@ -30,20 +30,27 @@ def architecture_of(model: str) -> str:
 def new_network(card: Card, drop_path: float | None = None) -> nn.Module:
     """With random weights. `drop_path` replaces the architecture's own rate of stochastic depth."""
     name, classes = architecture_of(card.architecture), len(card.classes)
-    if not name.startswith(_TIMM):
+    if name.startswith(_TIMM):
+        options = {} if drop_path is None else {"drop_path_rate": drop_path}
+        try:
+            network = _timm_network(name, card.size, num_classes=classes, **options)
+        except TypeError as error:
+            if not options:
+                raise
+            raise InputError(f"--drop-path: {name} has no stochastic depth ({error})") from None
+    else:
         network = _torchvision_network(name, card)
-        layers = [layer for layer in network.modules() if isinstance(layer, StochasticDepth)]
-        if drop_path and not layers:
-            raise InputError(f"--drop-path: torchvision's {name} has no stochastic depth. Try timm/{name}.")
-        for depth, layer in enumerate(layers if drop_path is not None else []):
-            layer.p = (drop_path or 0) * depth / max(1, len(layers) - 1)
-        return network
-    if drop_path is None:
-        return _timm_network(name, card.size, num_classes=classes)
-    try:
-        return _timm_network(name, card.size, num_classes=classes, drop_path_rate=drop_path)
-    except TypeError:
-        raise InputError(f"--drop-path: {name} has no stochastic depth") from None
+        if drop_path is not None:
+            layers = [layer for layer in network.modules() if isinstance(layer, StochasticDepth)]
+            for depth, layer in enumerate(layers):
+                layer.p = drop_path * depth / max(1, len(layers) - 1)
+    if drop_path and not any(map(_drops_paths, network.modules())):
+        raise InputError(f"--drop-path: {name} has no stochastic depth. timm's ResNets and ViTs have it.")
+    return network
+
+
+def _drops_paths(layer: nn.Module) -> bool:
+    return bool(layer.p if isinstance(layer, StochasticDepth) else getattr(layer, "drop_prob", 0))
 
 
 def _torchvision_network(name: str, card: Card) -> nn.Module:

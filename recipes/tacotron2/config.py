@@ -128,7 +128,7 @@ class PredictConfig(PredictSettings):
 
 
 def paper() -> Config:
-    """Shen et al.'s (2018) sizes and optimiser, with 28 million parameters."""
+    """Shen et al.'s (2018) sizes and optimizer, with 28 million parameters."""
     return Config(
         lr=1e-3,
         eps=1e-6,

@@ -13,7 +13,6 @@ from recipes.tacotron2 import loss, pictures
 from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import Config
 from recipes.tacotron2.data import Batch, collate, load_corpus
-from recipes.tacotron2.graphs import GraphedLoop
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.scoring import LOWER_IS_BETTER, METRICS, score
 
@@ -44,6 +43,8 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     seed_weights(config.seed)
     model = Tacotron2(card)
     if config.cuda_graphs:
+        from recipes.tacotron2.graphs import GraphedLoop  # Only this flag needs that file.
+
         model.decoder.training_loop = GraphedLoop()
     if config.init_from:
         model.adopt(source := model_folder(config.init_from))

@@ -11,6 +11,7 @@ from recipes.translation.tokens import IGNORED
 
 def loss_sum(model: Any, batch: dict[str, Tensor], smoothing: float) -> Tensor:
     labels, real = batch["labels"].flatten()[batch["real"]], batch["real"]
+    # Without this branch, fused_loss.py can be deleted.
     if model.config.model_type in ("m2m_100", "marian"):
         inputs = inputs_of(model, batch)
         if model.config._attn_implementation == "sdpa":

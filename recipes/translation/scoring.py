@@ -8,9 +8,9 @@ from common.runtime.errors import InputError
 from common.settings import Machine
 from common.training import Exhibit, Listing, Scores, predict_rows
 from common.world import World
+from recipes.translation.formats.pairs import PairSet
 from recipes.translation.loss import row_losses
 from recipes.translation.model import Translator
-from recipes.translation.pairs import PairSet
 from recipes.translation.search import translate
 from recipes.translation.tokens import Collator
 

@@ -22,6 +22,8 @@ from common.training.muon import Muon, orthogonalised
 from recipes.bert.config import EvalConfig
 from recipes.bert.predict import evaluate
 from recipes.bert.train import build_task
+from recipes.imagenet import zoo
+from recipes.imagenet.card import Card
 from support import CPU, EXACT, lines, losses, on_ranks, results, train_recipe, weights_hash
 from toy.encoder import write_encoder
 from toy.every_recipe import tiny
@@ -54,7 +56,7 @@ def flags_of(recipe, folder):
     flags = [*tiny(recipe, folder)[1], *EXACT, "--max-steps", 4]
     if recipe == "bert":
         write_encoder(folder / "encoder", num_hidden_layers=3)
-    return flags + ["--model", "timm/test_efficientnet"] * (recipe == "imagenet")
+    return flags + ["--model", "timm/test_resnet"] * (recipe == "imagenet")
 
 
 def train_each(recipe, flags, folder, more, world):
@@ -126,6 +128,13 @@ def test_dropout_reaches_every_layer(tmp_path):
     assert {layer.p for layer in model.modules() if isinstance(layer, nn.Dropout)} == {0.3}
 
 
+def test_drop_path_rises_with_depth_in_torchvisions_networks():
+    with torch.device("meta"):
+        network = zoo.new_network(Card(architecture="convnext_tiny", classes=["a", "b"]), 0.34)
+    rates = [layer.p for layer in network.modules() if isinstance(layer, torchvision.ops.StochasticDepth)]
+    assert rates == pytest.approx([0.02 * depth for depth in range(18)])
+
+
 def test_checkpointing_keeps_fewer_activations(tmp_path):
     def kept(*flags):
         model, task, settings = bert_with(tmp_path, *flags)
@@ -181,6 +190,7 @@ def test_a_released_run_forks_with_frozen_layers(tmp_path, monkeypatch, caplog):
         ("mnist", "--layer-decay 0.5", "--layer-decay needs a model of repeated blocks"),
         ("translation", "--head-lr 0.1", "--head-lr needs a model with a head"),
         ("imagenet", "--drop-path 0.1", "has no stochastic depth"),
+        ("imagenet", "--drop-path 0.1 --model timm/vgg11", "has no stochastic depth"),
     ],
 )
 def test_a_flag_that_would_do_nothing_is_refused(recipe, flags, message, tmp_path):

@@ -1,0 +1,30 @@
+"""A speed trick that a flag turns on sits in a file that a copy of the recipe can delete."""
+
+import sys
+
+import pytest
+
+from common.cli.recipes import copy
+from support import losses, train_recipe
+from toy.every_recipe import tiny
+
+
+@pytest.mark.parametrize(
+    ("case", "files"),
+    [
+        ("bert --no-pack", ["packing", "varlen"]),
+        ("bert", ["varlen"]),
+        ("imagenet", ["gpu_jpeg"]),
+        ("tacotron2", ["graphs"]),
+    ],
+)
+def test_a_copy_trains_alike_without_the_file(case, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    recipe, flags = tiny(case, tmp_path)
+    copy(recipe, name := "_".join(["without", *files]))
+    for file in files:
+        (tmp_path / name / f"{file}.py").unlink()
+    for each in (recipe, name):
+        train_recipe(each, [*flags, "--max-steps", 2, "--out", f"run-{each}"])
+    assert losses(tmp_path / f"run-{name}") == losses(tmp_path / f"run-{recipe}")
