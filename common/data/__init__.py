@@ -1,27 +1,42 @@
-"""Data loading that gives the same steps on any number of processes.
+"""Data loading that gives the same training steps on any number of processes.
 
-This folder needs only torch and NumPy, and works when copied into another project.
+Start with `make_loader`. To see how it works, read these modules in order:
+
+    order       Random numbers and permutations, as pure functions of a seed and a position.
+    drawing     Which row of the dataset an epoch visits at each position.
+    plan        Which rows form each optimizer step. It knows neither rank nor world size.
+    batching    How a step is cut into micro-batches, which the ranks take in turn.
+    shares      Loads one rank's micro-batches, each row under a seed of its own.
+    loader      `make_loader`, which puts those together.
+
+A "row" is one example of the dataset. `drop_in` has samplers for code that builds its own DataLoader. This
+folder needs only torch and NumPy, and works when copied into another project.
 """
 
-from .batching import Cutter
-from .drawing import Draws
-from .drop_in.buckets import BucketBatchSampler
-from .drop_in.proxy import DistributedProxySampler
-from .drop_in.retrofit import distribute
-from .drop_in.samplers import DistributedSampler, DistributedWeightedRandomSampler
-from .loader import Loader, make_loader
-from .once import build_once, one_at_a_time
-from .order import Purpose, key
-from .phases import Phase
-from .plan import Plan
-from .seeding import seed_generators
-from .shard_index import index_shards, write_shards
-from .shards import TarShards
-from .shares import MicroBatch, Share, ShareLoader
-from .streams import shard_batches
-from .synthetic import SyntheticDataset
-from .weights import class_balanced_weights, mixing_weights
-from .wrappers import set_epoch
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .batching import Cutter
+    from .drawing import Draws
+    from .drop_in.buckets import BucketBatchSampler
+    from .drop_in.proxy import DistributedProxySampler
+    from .drop_in.retrofit import distribute
+    from .drop_in.samplers import DistributedSampler, DistributedWeightedRandomSampler
+    from .loader import Loader, make_loader
+    from .once import build_once, one_at_a_time
+    from .order import Purpose, key
+    from .phases import Phase
+    from .plan import Plan
+    from .seeding import seed_generators
+    from .shard_index import index_shards, write_shards
+    from .shards import TarShards
+    from .shares import MicroBatch, Share, ShareLoader
+    from .streams import shard_batches
+    from .synthetic import SyntheticDataset
+    from .weights import class_balanced_weights, mixing_weights
+    from .wrappers import set_epoch
 
 __all__ = [
     "BucketBatchSampler",
@@ -52,3 +67,32 @@ __all__ = [
     "shard_batches",
     "write_shards",
 ]
+
+# The modules that define those names, each after the ones that it imports.
+_MODULES = (
+    *("order", "once", "drawing", "phases", "plan", "batching", "weights", "shard_index"),
+    *("seeding", "wrappers", "shares", "streams", "loader", "shards", "synthetic"),
+    *("drop_in.samplers", "drop_in.buckets", "drop_in.proxy", "drop_in.retrofit"),
+)
+
+
+def _import_on_first_use(name: str) -> Any:
+    """Importing torch takes seconds, and a command line that only needs `environment` should not wait."""
+    if name in __all__:
+        for module_name in _MODULES:
+            module = import_module(f".{module_name}", __name__)
+            if hasattr(module, name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    if name.isidentifier() and not name.startswith("_") and find_spec(f".{name}", __name__):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# A type checker that saw this would accept any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _import_on_first_use

@@ -1,6 +1,5 @@
-"""Finds out which rank this process is. A wrong answer would hide most of the data, so doubt is an error."""
+"""Finds this process's rank. A wrong answer would skip most of the data, so doubt is an error."""
 
-import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -8,39 +7,32 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from .environment import WAYS_OUT, Claim, claimed_rank, slurm_rank, torchrun_rank
+
 T = TypeVar("T")
 
-# Slurm numbers its own steps, such as salloc's shell, down from 2**32.
-_SLURMS_OWN_STEPS = 2**32 - 16
 _ALONE = "no launcher"
-_WAYS_OUT = "Initialise the process group first, pass the rank and the world size, or unset what is stale."
 
 
 @dataclass(frozen=True)
-class Place:
-    rank: int
-    size: int
-    source: str = "the arguments"
+class Place(Claim):
+    """This process's rank among `size` data-parallel ranks, and a way to reach the others."""
+
     group: Any = None
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.rank < self.size:
-            raise ValueError(
-                f"rank {self.rank}, from {self.source}, is not among {self.size} ranks, which count from 0"
-            )
-
-    def __str__(self) -> str:
-        return f"rank {self.rank} of {self.size}, from {self.source}"
+    """Their torch.distributed process group. None is the default group."""
 
     def confirm(self) -> None:
-        """Call this at each pass. Under mp.spawn, nothing shows the ranks before their group does."""
+        """Refuses a loader that was made before its process group. Call this at the start of each pass.
+
+        mp.spawn sets no variables, so such a loader would give every rank all of the data.
+        """
         if self.source == _ALONE and (joined := _joined(None)) and joined.size > 1:
             raise ValueError(
                 f"this loader was made for one process, which is now {joined}. Make it after joining."
             )
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """All-gathers a picklable value: returns every rank's, in rank order, on every rank."""
         if self.size == 1:
             return [value]
         if _has_group() and dist.get_world_size(self.group) == self.size:
@@ -59,21 +51,26 @@ def find_place(
     group: Any = None,
     local_rank: int | None = None,
 ) -> Place:
-    """From the arguments, else torch.distributed, else Horovod, else the launcher's variables.
+    """Takes the rank from the arguments, else torch.distributed, else Horovod, else the environment.
 
-    `local_rank` only tells whether the run is distributed: -1 means that it is not.
+    Args:
+        rank: This process's global rank. Give it together with `world_size`, or leave both out.
+        world_size: The number of data-parallel ranks.
+        group: The torch.distributed group to split the data over, if not the default one.
+        local_rank: A script's `--local_rank`. It only tells whether the run is distributed: -1 means that it
+            is not.
     """
     if rank is not None and world_size is not None:
         return Place(rank, world_size, group=group)
     if local_rank == -1:
-        by_torchrun = _read("RANK", "WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in os.environ else None
+        by_torchrun = torchrun_rank()
         if (joined := _joined(None) or by_torchrun) and joined.size > 1:
             warnings.warn(f"local_rank=-1 gives all the data to {joined}", stacklevel=3)
         found = Place(0, 1, "local_rank=-1")
     else:
         found = _joined(group) or from_variables(trusted=local_rank is not None) or Place(0, 1, _ALONE)
         if local_rank is not None and group is None and not 0 <= local_rank < found.size:
-            raise ValueError(f"local_rank is {local_rank}, but this process is {found}. {_WAYS_OUT}")
+            raise ValueError(f"local_rank is {local_rank}, but this process is {found}. {WAYS_OUT}")
     if rank not in (None, found.rank) or world_size not in (None, found.size):
         raise ValueError(f"give both the rank and the world size, or neither: this process is {found}")
     return found
@@ -84,11 +81,13 @@ def _has_group() -> bool:
 
 
 def _running_horovod() -> Any:
+    """Horovod is never imported here: a script that uses it has done that already."""
     horovod = sys.modules.get("horovod.torch")
     return horovod if horovod and horovod.is_initialized() else None
 
 
 def _joined(group: Any) -> Place | None:
+    """The place in a process group or Horovod job that is already running, if there is one."""
     if group is not None and (not _has_group() or dist.get_rank(group) < 0):
         raise ValueError("this process is not a member of the group that was given")
     if _has_group():
@@ -99,52 +98,14 @@ def _joined(group: Any) -> Place | None:
 
 
 def from_variables(trusted: bool = False) -> Place | None:
-    """None if no launcher started this process. `trusted` takes RANK and WORLD_SIZE on their word."""
-    plain = _read("RANK", "WORLD_SIZE")
-    by_torchrun = plain if "TORCHELASTIC_RUN_ID" in os.environ else None
-    launchers = [
-        by_torchrun,
-        _read("HOROVOD_RANK", "HOROVOD_SIZE"),
-        _read("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    ]
-    # A scheduler may have started a launcher on each node, and mpirun may run inside a Slurm step.
-    scheduler = _read("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE") or slurm_task()
-    if scheduler and scheduler.size == 1 and plain:
-        scheduler = None
-    started = [place for place in launchers if place] or ([scheduler] if scheduler else [])
-    claims = [*started, plain] if plain else started
-    for other in claims[1:]:
-        if (other.rank, other.size) != (claims[0].rank, claims[0].size):
-            raise ValueError(f"this process is both {claims[0]} and {other}. {_WAYS_OUT}")
-    if started:
-        return started[0]
-    if plain and (plain.size == 1 or trusted):
-        return plain
-    if plain and "MASTER_ADDR" in os.environ:
-        warnings.warn(f"loading only the share of {plain}. If those are stale, unset them.", stacklevel=4)
-        return plain
-    if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
-        raise ValueError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but no launcher started this process. {_WAYS_OUT}"
-        )
-    return None
+    """The place that a launcher's variables give, if any. `trusted` takes RANK and WORLD_SIZE as they are."""
+    return _as_place(claimed_rank(trusted))
 
 
 def slurm_task() -> Place | None:
-    """A batch script and an interactive shell have a task's variables too, but are the only process."""
-    step = os.environ.get("SLURM_STEP_ID", "")
-    in_step = (step.isdecimal() and int(step) < _SLURMS_OWN_STEPS) or os.environ.get(
-        "SLURM_PROCID", "0"
-    ) != "0"
-    if not in_step or "SLURM_PTY_PORT" in os.environ:
-        return None
-    return _read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or _read("SLURM_PROCID", "SLURM_NTASKS")
+    """The place among the tasks that srun started, if it started this process."""
+    return _as_place(slurm_rank())
 
 
-def _read(rank: str, size: str) -> Place | None:
-    values = [os.environ.get(name, "") for name in (rank, size)]
-    if not all(values) or values[0] == "-1":
-        return None
-    if not all(value.strip().isdecimal() for value in values):
-        raise ValueError(f"{rank} and {size} must be whole numbers, not {values[0]!r} and {values[1]!r}")
-    return Place(int(values[0]), int(values[1]), f"{rank} and {size}")
+def _as_place(claim: Claim | None) -> Place | None:
+    return None if claim is None else Place(claim.rank, claim.size, claim.source)

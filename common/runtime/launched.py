@@ -1,47 +1,29 @@
-"""Which launcher started this process, if one did. It imports no torch."""
+"""What a rank knows of how it was launched. It imports no torch, so the command line can use it.
+
+The ranks are detected in `common.data.environment`, since the data library must also work on its own.
+"""
 
 import os
 import re
-from typing import Literal
 
-Starter = Literal["torchrun", "accelerate", "horovod", "srun"]
+from common.data.environment import Starter, in_slurm_step, rank, slurm_tasks_by_node, starter
+
+__all__ = [
+    "FOLDER_VARIABLE",
+    "STORE_VARIABLE",
+    "Starter",
+    "in_slurm_step",
+    "rank",
+    "slurm_binds_gpus",
+    "slurm_master",
+    "slurm_tasks_by_node",
+    "starter",
+]
 
 STORE_VARIABLE = "SAMESTEP_STORE"
 """Names a folder in which the ranks of a one-machine job meet, so that no port has to be open."""
 FOLDER_VARIABLE = "SAMESTEP_WORKING_FOLDER"
 """The folder that a rank on another host is to work in."""
-
-# Slurm numbers its own steps, such as salloc's shell, down from 2**32.
-_SLURMS_OWN_STEPS = 2**32 - 16
-
-
-def starter() -> Starter | None:
-    """Each is known by a variable that it always sets, and that people don't."""
-    if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
-        return "horovod"
-    if "ACCELERATE_DYNAMO_MODE" in os.environ:
-        return "accelerate"
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return "torchrun"
-    return "srun" if in_slurm_step() else None
-
-
-def in_slurm_step() -> bool:
-    """One of several tasks. A batch script and an interactive shell have a task's variables too."""
-    step = os.environ.get("SLURM_STEP_ID", "")
-    in_step = step.isdecimal() and int(step) < _SLURMS_OWN_STEPS and "SLURM_PTY_PORT" not in os.environ
-    return in_step and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-
-
-def rank() -> int:
-    name = {"horovod": "HOROVOD_RANK", "srun": "SLURM_PROCID", None: ""}.get(starter(), "RANK")
-    return int(os.environ.get(name, 0))
-
-
-def slurm_tasks_by_node() -> list[int]:
-    """From a list such as `4(x2),3`."""
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
-    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
 
 
 def slurm_binds_gpus() -> bool:

@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from common.data import environment
 from common.runtime import launched
 from common.runtime.errors import InputError, RankCannotStart
 from common.world import gpus
@@ -17,17 +18,12 @@ __all__ = ["DistributedWorld", "World", "choose_device", "join"]
 
 def join(device: str = "auto") -> World:
     """The world that the launcher's variables describe, with each process on its local rank's GPU."""
-    starter = launched.starter()
+    starter = environment.starter()
     if starter == "srun":
-        _adopt_slurms_variables()
-    names = (
-        ("HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE")
-        if starter == "horovod"
-        else ("LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    )
-    local_rank, local_size = (
-        (int(os.environ.get(names[0], 0)), int(os.environ.get(names[1], 1))) if starter else (0, 1)
-    )
+        # torch.distributed reads only the variables that torchrun would have set.
+        address, port = launched.slurm_master()
+        os.environ.update(environment.slurm_as_torch_variables(), MASTER_ADDR=address, MASTER_PORT=str(port))
+    local_rank, local_size = environment.local_place()
     chosen = choose_device(device, local_rank, local_size)
     # These two are imported late, since they are slow to load or may be missing.
     if starter == "horovod":
@@ -41,18 +37,6 @@ def join(device: str = "auto") -> World:
     return DistributedWorld(chosen, local_rank, local_size) if starter else World(chosen)
 
 
-def _adopt_slurms_variables() -> None:
-    address, port = launched.slurm_master()
-    os.environ.update(
-        RANK=os.environ["SLURM_PROCID"],
-        WORLD_SIZE=os.environ["SLURM_STEP_NUM_TASKS"],
-        LOCAL_RANK=os.environ["SLURM_LOCALID"],
-        LOCAL_WORLD_SIZE=str(launched.slurm_tasks_by_node()[int(os.environ["SLURM_NODEID"])]),
-        MASTER_ADDR=address,
-        MASTER_PORT=str(port),
-    )
-
-
 def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
     """This rank's GPU, tried out. `auto` is the CPU only where no GPU would be left unused in silence."""
     if wanted == "cpu":
@@ -61,7 +45,7 @@ def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torc
     if wanted == "auto" and not count and not gpus.has_cards():
         return torch.device("cpu")
     # Asked for a GPU a task, Slurm shows each task only its own.
-    if count == 1 and launched.starter() == "srun" and launched.slurm_binds_gpus():
+    if count == 1 and environment.starter() == "srun" and launched.slurm_binds_gpus():
         local_rank, local_size = 0, 1
     if local_size > count > 0:
         raise InputError(
@@ -79,6 +63,6 @@ def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torc
             " To go without, give --device cpu."
         )
     # Whoever has installed the CPU's build may have meant it.
-    if found.wastes_a_gpu and launched.rank() == 0:
+    if found.wastes_a_gpu and environment.rank() == 0:
         print(f"warning: the GPU stays unused: {gpus.explain(found)}", file=sys.stderr)
     return torch.device("cpu")

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
+from common.data.environment import under_torchrun
 from common.runtime.errors import InputError
 from common.world.base import World
 from common.world.distributed import DistributedWorld, ddp_options
@@ -35,7 +36,7 @@ def join_accelerate(device: torch.device, local_rank: int, local_size: int) -> W
             raise InputError(
                 f"Accelerate is set to use {name}, under which the promises don't hold. Use DDP."
             )
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if under_torchrun():
         return AccelerateWorld(device, local_rank, local_size)
     alone = World(device)
     alone.engine = f"Accelerate on {_accelerator_for(alone).num_processes} process"

@@ -1,11 +1,12 @@
 import os
+import sys
 
 import pytest
 import torch.distributed as dist
 from rows import flat
 
-from common.data import DistributedSampler, make_loader
-from support import on_ranks
+from common.data import DistributedSampler, environment, make_loader
+from support import on_ranks, run
 
 TORCHRUN = "TORCHELASTIC_RUN_ID=a RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"
 SRUN = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=2"
@@ -63,8 +64,41 @@ def test_stale_or_contradictory_variables_are_refused(place, variables, message)
 
 
 def test_variables_set_by_hand_are_followed_aloud(place):
-    with pytest.warns(UserWarning, match="only the share of rank 1 of 4"):
+    with pytest.warns(UserWarning, match="only the share of rank 1 of 4") as caught:
         assert place("RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost") == (1, 4)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("RANK=1 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=localhost", (None, 0, (0, 1))),
+        (f"{TORCHRUN} LOCAL_WORLD_SIZE=4 {SRUN}", ("torchrun", 5, (1, 4))),
+        (f"{TORCHRUN} LOCAL_WORLD_SIZE=4 ACCELERATE_DYNAMO_MODE=default", ("accelerate", 5, (1, 4))),
+        (f"{SRUN} SLURM_LOCALID=0 SLURM_NODEID=1 SLURM_STEP_TASKS_PER_NODE=1(x2)", ("srun", 1, (0, 1))),
+        (f"{SRUN} SLURM_PTY_PORT=1", (None, 0, (0, 1))),
+        (
+            "HOROVOD_GLOO_RENDEZVOUS_ADDR=localhost HOROVOD_RANK=3 HOROVOD_LOCAL_RANK=1 HOROVOD_LOCAL_SIZE=2",
+            ("horovod", 3, (1, 2)),
+        ),
+    ],
+)
+def test_the_command_believes_only_a_launchers_own_marks(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    assert (environment.starter(), environment.rank(), environment.local_place()) == expected
+
+
+def test_the_rank_is_known_without_torch_and_every_name_still_imports():
+    script = """
+import sys
+from common import data
+assert data.environment.rank() == 0 and not {"torch", "numpy"} & set(sys.modules)
+assert set(data.__all__) <= set(dir(data)) and not hasattr(data, "make_lodaer")
+from common.data import *
+assert data.plan.Plan is Plan
+print([name for name in data.__all__ if globals()[name].__name__ != name])
+"""
+    assert run(sys.executable, "-c", script).strip() == "[]"
 
 
 def test_local_rank_only_tells_whether_the_run_is_distributed(place):
