@@ -1,6 +1,5 @@
 """The plan as a loader for a training loop of one's own."""
 
-import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ from torch.utils.data import IterableDataset
 from .batching import Cutter, cut_for_own_loop
 from .checks import check_whole
 from .drawing import Draws, Identity
+from .drop_in import lightning
 from .drop_in.buckets import Lengths, measure
 from .gathering import gather_in_order
-from .machine import auto_workers, prefetched
+from .machine import auto_workers
 from .order import Indices
 from .phases import Phase
 from .plan import Plan
@@ -24,6 +24,7 @@ from .position import Resumable
 from .ranks import Place, find_place
 from .shares import Collate, Indexable, ShareLoader
 from .streams import Stream, StreamPlan
+from .transfer import prefetched
 from .wrappers import is_distributed
 
 
@@ -85,9 +86,7 @@ class Loader(Resumable):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        # Lightning goes on counting from its own saved batch, and would stop early at a shortened length.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        self._counts_whole_epochs = caller.startswith(("lightning.", "pytorch_lightning."))
+        self._counts_whole_epochs = lightning.is_the_caller()
 
     def __len__(self) -> int:
         """The batches of the coming pass."""

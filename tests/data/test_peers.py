@@ -53,6 +53,24 @@ def test_lightning_resumes_a_loader_in_mid_epoch(tmp_path):
 
     assert fit(None)[13:] == fit(tmp_path / "step=13.ckpt")
 
+    # Having Lightning imported changes nothing for a loop of one's own.
+    stopped, resumed = make_loader(range(100), 10), make_loader(range(100), 10)
+    list(islice(stopped, 3))
+    resumed.load_state_dict(stopped.state_dict())
+    batches = iter(resumed)
+    assert len(resumed) == len(list(batches)) == 7
+
+
+def test_without_lightning_a_resume_looks_at_no_frame(monkeypatch):
+    stopped, resumed = make_loader(range(100), 10), make_loader(range(100), 10)
+    list(islice(stopped, 3))
+    with monkeypatch.context() as patch:
+        for package in ("lightning", "pytorch_lightning"):
+            patch.delitem(sys.modules, package, raising=False)
+        patch.delattr(sys, "_getframe")
+        resumed.load_state_dict(stopped.state_dict())
+    assert len(resumed) == 7
+
 
 def test_a_stream_that_hugging_face_has_split_is_not_split_again():
     import datasets.distributed
