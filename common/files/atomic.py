@@ -12,6 +12,7 @@ import msgspec
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces a file atomically, in UTF-8, and creates its folder if need be."""
     if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must stay one.
         path.write_text(text, encoding="utf-8", newline="")
         return
@@ -19,6 +20,7 @@ def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _beside(path, "partial")
     try:
+        # A rename is atomic, but only data that was flushed before it is sure to survive a power cut.
         partial.write_text(text, encoding="utf-8", newline="")
         _flush(partial)
         partial.replace(path)
@@ -33,10 +35,12 @@ def json_line(value: Any) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replaces a file atomically with indented JSON, in which NaN and infinity become null."""
     write_text(path, json.dumps(json.loads(json_line(value)), indent=2, ensure_ascii=False) + "\n")
 
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
+    """Replaces a file atomically with a line of JSON for each value."""
     write_text(path, "".join(map(json_line, values)))
 
 
@@ -86,6 +90,7 @@ def _beside(path: Path, state: str) -> Path:
 
 
 def _flush(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -20,13 +20,22 @@ _WARNINGS = "warnings.json"
 
 
 def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills. `key` holds all that its content depends on. Every rank calls this."""
+    """Returns a folder of prepared data, and builds it first if no process has. Every rank calls this.
+
+    Args:
+        cache_dir: The value of --cache-dir.
+        name: Begins the folder's name, for people who look into the cache.
+        key: Anything that JSON can hold. It must cover all that the content depends on: digests of the
+            data, the settings, and `digest_source(__name__)` for the code.
+        build: Fills an empty folder. The warnings that it logs are logged again whenever the cache is used.
+    """
     folder = cache_folder(cache_dir) / f"{name}-{digest_value([_LAYOUT, key])[:20]}"
     built_here = False
 
     def build_and_keep_warnings(empty: Path) -> None:
         nonlocal built_here
-        built_here, heard = True, BufferingHandler(capacity=10_000)
+        built_here = True
+        heard = BufferingHandler(capacity=10_000)
         heard.setLevel(logging.WARNING)
         logging.getLogger().addHandler(heard)
         try:
@@ -49,6 +58,7 @@ def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], 
 
 
 def cache_folder(given: Path | None) -> Path:
+    """Where caches go: --cache-dir, else $SAMESTEP_CACHE, else the user's cache folder."""
     if chosen := given or os.environ.get("SAMESTEP_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"

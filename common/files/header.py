@@ -2,11 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
-from common.files.delimited import Row
+from common.files.quoting import Row
 from common.runtime.errors import InputError
 
 Header = Literal["auto", "yes", "no"]
@@ -18,34 +18,61 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
 def column_name(name: str) -> str:
-    """A name without the differences of case and spacing that people don't mean."""
+    """Normalises a column's name, so that `Class Index` and `class-index` both give class_index."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
 def is_number(cell: str) -> bool:
-    """With a decimal point or a decimal comma."""
+    """Whether a cell is a number, with a decimal point or a decimal comma."""
     return _NUMBER.fullmatch(cell) is not None
+
+
+def count_titles(rows: Sequence[Sequence[str]], width: int = 2) -> int:
+    """How many rows at the top are titles. A title fills one cell, where a header or a row fills several."""
+    titles = header_index(rows, lambda _, cells: sum(map(bool, cells)) >= min(width, 2))
+    return titles or 0
+
+
+def header_index(
+    rows: Sequence[Sequence[str]], is_header: Callable[[int, Sequence[str]], bool]
+) -> int | None:
+    """The first row near the top for which `is_header(index, cells)` holds. Those above it are titles."""
+    for index, cells in enumerate(rows[:TITLE_ROWS]):
+        if is_header(index, cells):
+            return index
+    return None
 
 
 def find_header(
     rows: list[Row], width: int, known: Collection[str], header: Header, path: Path
 ) -> int | None:
-    """The index of the header among the rows, or None. `known` holds the column names to expect."""
+    """The index of the header among the rows, or None if the table has none.
+
+    Args:
+        rows: The table's rows that aren't blank.
+        width: Its usual number of cells in a row.
+        known: Column names to expect, as `column_name` spells them.
+        header: The user's answer. With "auto", known names decide, and then how the first row differs
+            from those below it. If neither does, the error asks for an answer.
+        path: Names the file in that error.
+    """
     if header == "no":
         return None
     sample = [[cell.strip() for cell in row.cells] for row in rows[:_SAMPLE_ROWS]]
-    # A title fills one cell, where a header fills several.
-    titles = next(
-        (i for i, cells in enumerate(sample[:TITLE_ROWS]) if sum(map(bool, cells)) >= min(width, 2)), 0
-    )
+    titles = count_titles(sample, width)
     if header == "yes":
         return titles
-    for index, cells in enumerate(sample[:TITLE_ROWS]):
-        names = [column_name(cell) in known for cell in cells]
+
+    def has_known_names(index: int, cells: Sequence[str]) -> bool:
+        if index < titles:
+            return False
         # Further down, one familiar word may as well be a label, such as "question".
-        enough = sum(names) >= (1 if index <= titles else 2) and index >= titles
-        if enough and not _continues(cells, sample[index + 1 :]):
-            return index
+        needed = 1 if index == titles else 2
+        found = sum(column_name(cell) in known for cell in cells)
+        return found >= needed and not _continues(list(cells), sample[index + 1 :])
+
+    if (index := header_index(sample, has_known_names)) is not None:
+        return index
     first, below = sample[titles], sample[titles + 1 :]
     if _continues(first, below) or not all(map(_could_be_name, first)):
         return None
@@ -58,6 +85,7 @@ def find_header(
 
 
 def _columns(first: list[str], below: list[list[str]]) -> list[tuple[str, list[str]]]:
+    """Each cell of the first row, with the filled cells below it. Repeats of that row don't count."""
     others = [cells for cells in below if cells != first]
     return [
         (cell, [cells[i] for cells in others if i < len(cells) and cells[i]]) for i, cell in enumerate(first)

@@ -14,15 +14,19 @@ def write_ragged(stem: Path, rows: Iterable[ArrayLike], dtype: DTypeLike) -> Non
     """Writes row by row. The rows may differ in their first dimension only."""
     values, end = np.empty(0, dtype), 0
     with Path(f"{stem}.values").open("wb") as file, Path(f"{stem}.offsets").open("wb") as offsets:
-        offsets.write(bytes(8))
+        offsets.write(bytes(8))  # The first row starts at 0.
         for row in rows:
             values = np.asarray(row, dtype)
             file.write(values.tobytes())
-            offsets.write((end := end + len(values)).to_bytes(8, "little"))
+            end += len(values)
+            offsets.write(end.to_bytes(8, "little"))
+    # An empty array records the dtype and the other dimensions.
     np.save(f"{stem}.layout.npy", values[:0])
 
 
 class Ragged:
+    """The rows that `write_ragged` wrote under `stem`, each as a read-only view of the file."""
+
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         # asarray drops the memmap subclass, whose slices cost several times as much.
@@ -40,9 +44,11 @@ class Ragged:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
+        """Each row's first dimension."""
         return np.diff(self._offsets)
 
     def lengths_in_pieces(self) -> Iterator[NDArray[np.int64]]:
+        """`lengths` in consecutive chunks, for a set too large to hold them all in memory."""
         for first in range(0, len(self), _PIECE_ROWS):
             yield np.diff(self._offsets[first : first + _PIECE_ROWS + 1])
 

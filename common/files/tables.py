@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.files.delimited import split_rows, usual_width
+from common.files.delimited import split_rows
 from common.files.header import Header, column_name, find_header
+from common.files.quoting import usual_width
 from common.files.text import read_text, split_lines
 from common.runtime.errors import InputError, suggest
 
@@ -32,16 +33,18 @@ class Table:
     lines: list[int]
     """Where each row starts in the file."""
     unit: str = "line"
+    """What `lines` counts: a line of text, an item of a JSON array, or a row of Parquet."""
     has_header: bool = True
     delimiter: str | None = None
     misshapen: list[str] = field(default_factory=list)
     """A message for each line that was left out because it has the wrong number of cells."""
 
     def where(self, row: int) -> str:
+        """A row's file and line, for a message."""
         return f"{self.path}, {self.unit} {self.lines[row]}"
 
     def index(self, column: str) -> int:
-        """Of a column given by name, or by number from 1."""
+        """The position from 0 of a column that is given by its name, or by its number from 1."""
         name = column_name(column)
         if self.columns.count(name) > 1:
             raise InputError(f"{self.path} has several columns named {column!r}; give the column's number")
@@ -52,25 +55,40 @@ class Table:
         raise InputError(f"{self.path} has no column {column!r}. {suggest(name, self.columns)}")
 
     def column(self, column: str) -> list[Any]:
+        """All cells of a column that is given by its name, or by its number from 1."""
         index = self.index(column)
         return [row[index] for row in self.rows]
 
 
 def table_format(path: Path) -> str | None:
+    """What a file's name says that it is: "csv", "tsv", "json", "parquet" or None."""
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 def read_table(
-    path: Path, known_columns: Collection[str] = (), header: Header = "auto", allow_misshapen: bool = False
+    path: Path,
+    known_columns: Collection[str] = (),
+    header: Header = "auto",
+    allow_misshapen: bool = False,
+    encoding: str | None = None,
 ) -> Table:
-    """`known_columns` are names that mark a row as the header."""
+    """Reads a whole table into memory. Its format goes by its name, and text formats may be gzipped.
+
+    Args:
+        path: A .csv, .tsv, .jsonl, .json or .parquet file.
+        known_columns: Names that mark a row of CSV or TSV as the header.
+        header: Whether CSV or TSV has a header, or "auto" to work that out.
+        allow_misshapen: List rows with the wrong number of cells in `Table.misshapen`, and don't raise.
+        encoding: That of a text format. None detects it.
+    """
     match table_format(path):
         case "parquet":
             table = _read_parquet(path)
         case "json":
-            table = _read_json(path)
+            table = _read_json(path, encoding)
         case "csv" | "tsv" as kind:
-            table = _read_delimited(path, "," if kind == "csv" else "\t", known_columns, header)
+            usual_delimiter = "," if kind == "csv" else "\t"
+            table = _read_delimited(path, usual_delimiter, known_columns, header, encoding)
         case _:
             raise InputError(
                 f"{path} is not named as a table: .csv, .tsv, .jsonl or .parquet, or one of them .gz"
@@ -82,14 +100,21 @@ def read_table(
     return table
 
 
-def _read_delimited(path: Path, usual: str, known: Collection[str], header: Header) -> Table:
-    rows, delimiter = split_rows(read_text(path), path, usual)
+def _read_delimited(
+    path: Path, usual: str, known: Collection[str], header: Header, encoding: str | None
+) -> Table:
+    rows, delimiter = split_rows(read_text(path, encoding), path, usual)
     if not rows:
         raise InputError(f"{path} has no rows")
     width = usual_width(rows)
-    at = find_header(rows, width, {column_name(name) for name in known}, header, path)
-    names = [""] * width if at is None else [column_name(cell) for cell in rows[at].cells]
-    body = rows if at is None else [row for row in rows[at + 1 :] if row.cells != rows[at].cells]
+    header_at = find_header(rows, width, {column_name(name) for name in known}, header, path)
+    if header_at is None:
+        names, body = [""] * width, rows
+    else:
+        header_cells = rows[header_at].cells
+        names = [column_name(cell) for cell in header_cells]
+        # Files that were joined with `cat` repeat the header.
+        body = [row for row in rows[header_at + 1 :] if row.cells != header_cells]
     # Spreadsheets leave empty columns on the right.
     while (
         len(names) > 1
@@ -98,7 +123,7 @@ def _read_delimited(path: Path, usual: str, known: Collection[str], header: Head
     ):
         names.pop()
     columns = [name or str(number) for number, name in enumerate(names, 1)]
-    table = Table(path, columns, [], [], has_header=at is not None, delimiter=delimiter)
+    table = Table(path, columns, [], [], has_header=header_at is not None, delimiter=delimiter)
     for line, cells in body:
         if len(cells) < len(columns) or "".join(cells[len(columns) :]).strip():
             hint = f" A cell that holds {delimiter!r} must be in quotes." if len(cells) > len(columns) else ""
@@ -109,8 +134,8 @@ def _read_delimited(path: Path, usual: str, known: Collection[str], header: Head
     return table
 
 
-def _read_json(path: Path) -> Table:
-    text = read_text(path)
+def _read_json(path: Path, encoding: str | None) -> Table:
+    text = read_text(path, encoding)
     is_array = text.lstrip().startswith("[")
     records, lines = [], []
     for number, record in _json_values(text, path, is_array):
@@ -146,6 +171,5 @@ def _read_parquet(path: Path) -> Table:
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not readable as Parquet: {error}") from None
     rows = [list(row) for row in zip(*(column.to_pylist() for column in data.columns), strict=True)]
-    return Table(
-        path, list(map(column_name, data.column_names)), rows, list(range(1, len(rows) + 1)), unit="row"
-    )
+    columns = [column_name(name) for name in data.column_names]
+    return Table(path, columns, rows, lines=list(range(1, len(rows) + 1)), unit="row")

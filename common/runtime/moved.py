@@ -36,6 +36,10 @@ MOVED = {
     "recipes.translation.languages": "recipes.translation.formats.languages",
     "recipes.translation.pairs": "recipes.translation.formats.pairs",
     "recipes.translation.splits": "recipes.translation.formats.splits",
+    "common.files.delimited:usual_width": "common.files.quoting:usual_width",
+    "recipes.bert.splits:hold_out": "recipes.bert.data:hold_out",
+    "recipes.bert.columns:is_cola": "recipes.bert.formats.glue:is_cola",
+    "recipes.bert.columns:is_qqp": "recipes.bert.formats.glue:is_qqp",
 }
 """From an old place to today's. A place is a `module`, or a `module:name` where only that has moved."""
 

@@ -10,16 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-import common.files
+from common.data import Purpose, key
+from common.data.order import keys
 from common.files.cache import cached
 from common.files.digest import digest_files
 from common.files.hub_data import on_disk
 from common.files.ragged import Ragged, write_ragged
+from common.files.source import digest_source
+from common.files.text import encoding_key
 from common.runtime.errors import InputError
 from recipes.bert.config import Config, LabelOptions
 from recipes.bert.demo import demo_folder
 from recipes.bert.formats.examples import Examples, read_examples
-from recipes.bert.formats.splits import Splits, explain_missing, find_splits, hold_out
+from recipes.bert.formats.splits import Splits, explain_missing, find_splits
 from recipes.bert.labels import learn_labels
 from recipes.bert.schema import Schema
 from recipes.bert.tokens import TextDataset, digest_tokenizer, tokenise
@@ -32,6 +35,8 @@ _USUAL_METRICS = {"classification": "accuracy", "multi-label": "f1", "regression
 
 @dataclass(frozen=True)
 class Corpus:
+    """A run's tokenised sets."""
+
     schema: Schema
     train: TextDataset
     scored: dict[str, TextDataset]
@@ -43,11 +48,13 @@ class Corpus:
     """Of the training rows, as JSON."""
 
     def describe(self, row: int) -> list[Any]:
+        """A training row's line, label and texts, for `samestep rows`."""
         label = self.schema.labels.decode(self.train.targets[row])
         return [f"line {self.train.lines[row]}", label, *json.loads(self.texts[row].tobytes())]
 
 
 def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Corpus:
+    """Finds, reads and tokenises the data. Every rank calls this, and one of them builds the cache."""
     data = on_disk(config.data, config.cache_dir) if config.data else demo_folder(config.cache_dir)
     splits = find_splits(data)
     if not splits.train:
@@ -58,20 +65,19 @@ def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: 
     digests = {f"the {name} data": digest_files(shards) for name, shards in sets.items()}
 
     options = [field.name for field in fields(LabelOptions)] + ["task", "holdout", "split_seed"]
-    # The code is in the key too, so that whoever changes how data is read gets no stale cache.
-    code = [
-        *sorted(Path(__file__).parent.glob("*.py")),
-        *sorted(Path(common.files.__file__).parent.glob("*.py")),
-    ]
-    key = [
+    cache_key = [
         digests,
         [getattr(config, name) for name in options],
+        encoding_key(config.encoding),
         max_length,
         digest_tokenizer(tokenizer),
-        digest_files(code),
+        digest_source(__name__),
     ]
     folder = cached(
-        config.cache_dir, "bert", key, lambda empty: _build(empty, splits, config, tokenizer, max_length)
+        config.cache_dir,
+        "bert",
+        cache_key,
+        lambda empty: _build(empty, splits, config, tokenizer, max_length),
     )
 
     schema = Schema.load(folder)
@@ -89,25 +95,26 @@ def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: 
 def _build(
     folder: Path, splits: Splits, config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int
 ) -> None:
+    """Fills the cache: each set's tokens, targets and line numbers, and the schema."""
     task = None if config.task == "auto" else config.task
-    train = read_examples(splits.train, config, multi_label=task == "multi-label")
+    train = read_examples(splits.train, config, multi_label=task == "multi-label", encoding=config.encoding)
     labels = learn_labels(train, task)
-    schema = Schema(
-        train.columns, labels, max_length, "matthews" if train.cola else _USUAL_METRICS[labels.kind]
-    )
+    metric = "matthews" if train.cola else _USUAL_METRICS[labels.kind]
+    schema = Schema(train.columns, labels, max_length, metric)
     # From here on the columns are known by name, and a test file may lack the label's.
-    others = read_scored(
-        splits, replace(config, text_column=None, pair_column=None, label_column=None), schema
-    )
+    without_columns = replace(config, text_column=None, pair_column=None, label_column=None)
+    others = read_scored(splits, without_columns, schema, config.encoding)
     targets = labels.encode(train)
     held = np.zeros(len(targets), dtype=bool)
     if config.holdout or not others:
         held = hold_out(targets, config.holdout or 0.1, config.split_seed)
 
-    sets = {"train": (train, targets, ~held)} | ({_HELD_OUT: (train, targets, held)} if held.any() else {})
-    sets |= {
-        name: (other, labels.encode(other), np.ones(len(other.texts), bool)) for name, other in others.items()
-    }
+    # Each set's examples, their targets, and a mask of the rows that belong to it.
+    sets = {"train": (train, targets, ~held)}
+    if held.any():
+        sets[_HELD_OUT] = (train, targets, held)
+    for name, other in others.items():
+        sets[name] = (other, labels.encode(other), np.ones(len(other.texts), bool))
     for name, (examples, their_targets, chosen) in sets.items():
         texts = [examples.texts[row] for row in np.flatnonzero(chosen)]
         write_ragged(folder / name, tokenise(tokenizer, texts, max_length, name), np.int32)
@@ -119,19 +126,48 @@ def _build(
     (folder / "sets.json").write_text(json.dumps(list(sets)))
 
 
-def read_scored(splits: Splits, options: LabelOptions, schema: Schema) -> dict[str, Examples]:
-    """The dev sets, and those test sets that have labels."""
+def read_scored(
+    splits: Splits, options: LabelOptions, schema: Schema, encoding: str | None = None
+) -> dict[str, Examples]:
+    """Reads the dev sets, and those test sets that have labels."""
     scored = {}
     for name, shards in (splits.dev | splits.test).items():
         multi_label = schema.labels.kind == "multi-label"
         examples = read_examples(
-            shards, options, schema.columns, may_be_unlabelled=name in splits.test, multi_label=multi_label
+            shards,
+            options,
+            schema.columns,
+            may_be_unlabelled=name in splits.test,
+            multi_label=multi_label,
+            encoding=encoding,
         )
         if examples.columns.labels:
             scored[name] = examples
         else:
             log.warning("%s has no labels, so it is not scored; samestep predict labels it", shards[0].name)
     return scored
+
+
+def hold_out(targets: NDArray[np.number], share: float, seed: int) -> NDArray[np.bool_]:
+    """A mask of validation rows: a stratified sample of about the fraction `share`.
+
+    It takes evenly spaced rows of the data sorted by label, which works for scores and label sets too.
+    """
+    chance = keys(key(seed, Purpose.SPLIT), np.arange(len(targets)))
+    # By label, and at random among rows of the same label.
+    order = np.lexsort([chance, *targets.reshape(len(targets), -1).T])
+    if targets.dtype.kind == "i":
+        # A class's only row is of more use in training.
+        classes = targets.astype(np.int64)
+        class_sizes = np.bincount(classes)
+        order = order[class_sizes[classes[order]] > 1]
+    count = min(max(1, round(share * len(targets))), len(order) // 2)
+    if not count:
+        raise InputError(f"{len(targets)} rows are too few to hold some out; add rows, or a dev file")
+    held = np.zeros(len(targets), dtype=bool)
+    evenly_spaced = ((np.arange(count) + 0.5) * len(order) / count).astype(int)
+    held[order[evenly_spaced]] = True
+    return held
 
 
 def _open(stem: Path) -> TextDataset:

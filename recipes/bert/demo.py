@@ -12,6 +12,7 @@ import numpy as np
 from common.data import Purpose, key
 from common.data.order import permute
 from common.files.cache import cached
+from common.files.source import digest_source
 
 _PHRASES = {
     "delivery": [
@@ -88,9 +89,8 @@ _ROWS_PER_PHRASE = 20
 
 
 def demo_folder(cache_dir: Path | None) -> Path:
-    return cached(
-        cache_dir, "bert-demo", [_PHRASES, _THINGS, _FRAMES, _TRAIN_PHRASES, _ROWS_PER_PHRASE], _write
-    )
+    """The folder of the demo data, which is generated into the cache on first use."""
+    return cached(cache_dir, "bert-demo", digest_source(__name__), _write)
 
 
 def _write(folder: Path) -> None:

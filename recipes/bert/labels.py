@@ -58,6 +58,7 @@ class Labels:
         return targets
 
     def decode(self, target: NDArray[Any]) -> str | float | list[str]:
+        """A target or a prediction as the data would write it: a name, a score or a list of names."""
         if self.kind == "classification":
             return self.names[int(target)]
         if self.kind == "regression":
@@ -66,6 +67,7 @@ class Labels:
 
 
 def learn_labels(examples: Examples, task: Kind | None) -> Labels:
+    """Builds the label map from the training set. Without a `task`, the labels decide which it is."""
     kind = task or _find_kind(examples)
     if kind == "regression":
         return Labels(kind, ["score"])

@@ -27,18 +27,23 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
+    """Scores the model saved in `folder` on one table, or on a folder's dev and test sets."""
     config = replace(config, data=on_disk(config.data, config.cache_dir))
     schema, splits = Schema.load(folder), find_splits(config.data)
     if config.data.is_dir():
-        sets = read_scored(splits, config, schema)
+        sets = read_scored(splits, config, schema, config.encoding)
     else:
         multi_label = schema.labels.kind == "multi-label"
-        sets = {"eval": read_examples([config.data], config, schema.columns, multi_label=multi_label)}
+        examples = read_examples(
+            [config.data], config, schema.columns, multi_label=multi_label, encoding=config.encoding
+        )
+        sets = {"eval": examples}
     if not sets:
         raise explain_missing(config.data, "labelled dev or test")
 
     pretrained = Pretrained(folder)
-    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    model = pretrained.classifier(schema.labels).to(world.device)
+    collate = Collator(pretrained.tokenizer)
     scores = {}
     for name, examples in sets.items():
         dataset = _dataset(name, examples, schema.labels.encode(examples), pretrained, schema)
@@ -47,18 +52,19 @@ def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
 
 
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
+    """Labels each row of a table, or each line of a .txt file, with the model saved in `folder`."""
     schema = Schema.load(folder)
     if config.input.name.lower().endswith((".txt", ".txt.gz")):
-        examples = _read_lines(config.input, schema)
+        examples = _read_lines(config.input, schema, config.encoding)
     else:
-        examples = read_examples([config.input], config, schema.columns)
+        examples = read_examples([config.input], config, schema.columns, encoding=config.encoding)
 
     pretrained = Pretrained(folder)
-    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    model = pretrained.classifier(schema.labels).to(world.device)
+    collate = Collator(pretrained.tokenizer)
     dataset = _dataset(config.input.name, examples, np.zeros(len(examples.texts)), pretrained, schema)
-    rows = describe_predictions(
-        compute_logits(model, dataset, collate, config, world), dataset, schema.labels
-    )
+    logits = compute_logits(model, dataset, collate, config, world)
+    rows = describe_predictions(logits, dataset, schema.labels)
     world.on_main(lambda: write_rows(config.output, rows))
     log.info("wrote %d predictions to %s", len(rows), config.output)
 
@@ -70,10 +76,10 @@ def _dataset(
     return TextDataset(tokens, targets, np.array(examples.lines))
 
 
-def _read_lines(path: Path, schema: Schema) -> Examples:
+def _read_lines(path: Path, schema: Schema, encoding: str | None) -> Examples:
     """Empty lines count too, so that the output lines up with the input."""
     examples, sides = Examples(schema.columns), len(schema.columns.texts)
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         texts = line.split("\t") if sides > 1 else [line]
         if len(texts) != sides:
             raise InputError(f"{path}, line {number}: the model takes two texts with a tab between them")

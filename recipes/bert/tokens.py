@@ -25,6 +25,8 @@ Tokens = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class TextDataset:
+    """A dataset of (tokens, target), without padding."""
+
     tokens: Ragged | list[Tokens]
     targets: NDArray[Any]
     lines: NDArray[np.int64]
@@ -38,12 +40,15 @@ class TextDataset:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return (
-            self.tokens.lengths if isinstance(self.tokens, Ragged) else np.array(list(map(len, self.tokens)))
-        )
+        """Each row's number of tokens, by which rows of like length are batched together."""
+        if isinstance(self.tokens, Ragged):
+            return self.tokens.lengths
+        return np.array([len(row) for row in self.tokens])
 
 
 class Collator:
+    """Pads rows to the longest, into the model's keyword arguments (`inputs`) and the `targets`."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.padding = (tokenizer.pad_token_id, tokenizer.pad_token_type_id)
         self.pads_left = tokenizer.padding_side == "left"
@@ -51,13 +56,18 @@ class Collator:
 
     def __call__(self, rows: list[tuple[Tokens, NDArray[Any]]]) -> dict[str, Any]:
         longest = max(len(tokens) for tokens, _ in rows)
-        ids, segments, mask = (np.full((len(rows), longest), fill, np.int64) for fill in (*self.padding, 0))
+        shape = (len(rows), longest)
+        ids = np.full(shape, self.padding[0], np.int64)
+        segments = np.full(shape, self.padding[1], np.int64)
+        mask = np.zeros(shape, np.int64)
         for index, (tokens, _) in enumerate(rows):
             span = slice(longest - len(tokens), None) if self.pads_left else slice(len(tokens))
-            ids[index, span], segments[index, span], mask[index, span] = tokens[:, 0], tokens[:, 1], 1
-        inputs = {"input_ids": ids, "attention_mask": mask} | (
-            {"token_type_ids": segments} if self.has_segments else {}
-        )
+            ids[index, span] = tokens[:, 0]
+            segments[index, span] = tokens[:, 1]
+            mask[index, span] = 1
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if self.has_segments:
+            inputs["token_type_ids"] = segments
         targets = np.stack([target for _, target in rows])
         return {
             "inputs": {name: torch.from_numpy(a) for name, a in inputs.items()},
@@ -68,6 +78,7 @@ class Collator:
 def tokenise(
     tokenizer: PreTrainedTokenizerBase, texts: Sequence[list[str]], max_length: int, name: str
 ) -> Iterator[Tokens]:
+    """Yields the tokens of each text or pair, truncated to `max_length`. `name` is for the warning."""
     # A tokenizer remembers its last truncation, and would save it into the model's folder.
     tokenizer = copy.deepcopy(tokenizer)
     full = 0
@@ -84,6 +95,7 @@ def tokenise(
 
 
 def digest_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:
+    """For a cache's key: all that decides which tokens a text gets."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
     return digest_value(

@@ -1,29 +1,31 @@
 """All that a saved model needs beside its weights."""
 
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from common.runtime.runs import read_typed_record, write_record
+from common.files.cards import ModelCard
 from recipes.imagenet.config import ViewOptions
-
-_FILE = "classifier.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class Card(ModelCard):
+    """A classifier's architecture, class names and preprocessing for evaluation."""
+
+    file_name = "classifier.json"
+
     architecture: str
     classes: list[str]
     size: int = 224
     """The side of an image in evaluation."""
     crop: float = 0.875
+    """The fraction of the shorter side that the centre crop keeps."""
     rectangular: bool = False
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
     def viewed(self, options: ViewOptions) -> Self:
-        """With the flags that were given."""
+        """A copy with the evaluation size and crop that the flags give."""
         rectangular = self.rectangular if options.rectangular is None else options.rectangular
         return replace(
             self,
@@ -31,10 +33,3 @@ class Card:
             crop=options.eval_crop or self.crop,
             rectangular=rectangular,
         )
-
-    def save(self, folder: Path) -> None:
-        write_record(folder / _FILE, asdict(self))
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return read_typed_record(folder / _FILE, cls)

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +22,28 @@ warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")
 
 
 class BadImage(Exception):
-    """Its message goes on from the file's name."""
+    """A file can't be decoded. The message, such as "is empty", is to follow the file's name."""
 
 
 class NotAnImage(BadImage):
-    pass
+    """The content is of no known image format, as opposed to a damaged file of one."""
+
+
+class Box(NamedTuple):
+    """A rectangle of an image, in pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def of(self, pixels: Pixels) -> Pixels:
+        """The pixels inside the box, as a view."""
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
 def decode(data: bytes) -> Pixels:
+    """Decodes a whole image with Pillow, and applies its EXIF rotation. Raises `BadImage`."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MOST_PIXELS:
@@ -40,6 +56,15 @@ def decode(data: bytes) -> Pixels:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise BadImage(f"is damaged ({error})") from None
+
+
+def decode_crop(data: bytes, choose_box: Callable[[int, int], Box], size: int) -> Pixels:
+    """The part of an image that `choose_box(height, width)` picks.
+
+    The caller resizes it to `size`, so a faster decoder may return it shrunk, down to that size.
+    """
+    pixels = decode(data)
+    return choose_box(pixels.shape[0], pixels.shape[1]).of(pixels)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

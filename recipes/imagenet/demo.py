@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from common.files.cache import cached
-from common.files.digest import digest_file
+from common.files.source import digest_source
 
 # Each corner's distance from the centre, going round once.
 _SHAPES = {"disc": [1.0] * 40, "square": [1.1] * 4, "star": [1.2, 0.45] * 5, "triangle": [1.2] * 3}
@@ -14,7 +14,8 @@ _IMAGES_PER_CLASS = {"train": 100, "val": 25}
 
 
 def demo_folder(cache_dir: Path | None) -> Path:
-    return cached(cache_dir, "shapes", digest_file(Path(__file__)), _write)
+    """The folder of the demo data, which is generated into the cache on first use."""
+    return cached(cache_dir, "shapes", digest_source(__name__), _write)
 
 
 def _write(folder: Path) -> None:

@@ -1,32 +1,37 @@
-"""Decodes only as much of a JPEG as a training crop needs."""
+"""A speed trick: decodes only as much of a JPEG as a training crop needs.
 
-import struct
+To do without it, delete this file and the two lines in views.py that name it. Every image is then decoded
+whole, which is slower and gives slightly different pixels.
+"""
+
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import simplejpeg
-from PIL import ExifTags, Image
 
-from recipes.imagenet.decoding import MOST_PIXELS, Pixels
-
-_BASELINE, _PROGRESSIVE, _EXIF = (0xC0, 0xC1), 0xC2, 0xE1
+from recipes.imagenet.decoding import Box, Pixels
+from recipes.imagenet.jpeg import find_flaw, plain_header
 
 
-class Box(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
-
-    def of(self, pixels: Pixels) -> Pixels:
-        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+def decode_crop(data: bytes, choose_box: Callable[[int, int], Box], size: int) -> Pixels | None:
+    """Like `decoding.decode_crop`, but returns None for a file that only the general decoder can read."""
+    jpeg = plain_jpeg(data)
+    if jpeg is None:
+        return None
+    try:
+        return jpeg.crop(choose_box(jpeg.height, jpeg.width), size)
+    except ValueError:  # Pillow gets over some flaws, and names the others.
+        return None
 
 
 class Jpeg(NamedTuple):
+    """A file's bytes, with the fields of its `jpeg.Header`."""
+
     data: bytes
     height: int
     width: int
     height_at: int | None
-    """Where the header states the height. None if the file is progressive, with each row in every scan."""
 
     def crop(self, box: Box, size: int) -> Pixels:
         """The box, shrunk by up to 8 as long as both sides keep `size`. Raises ValueError on any flaw."""
@@ -35,49 +40,25 @@ class Jpeg(NamedTuple):
             # Told that the image ends below the box, the decoder stops there.
             height = box.top + box.height
             data = b"".join([data[: self.height_at], height.to_bytes(2), data[self.height_at + 2 :]])
-        # Only these factors have vectorised code.
-        factor = next((factor for factor in (8, 4, 2) if min(box[2:]) >= size * factor), 1)
+        # libjpeg can shrink while it decodes. Only these factors have vectorised code.
+        shorter_side = min(box.height, box.width)
+        factor = next((factor for factor in (8, 4, 2) if shorter_side >= size * factor), 1)
         pixels = simplejpeg.decode_jpeg(
             data,
-            min_height=-(-height // factor),
-            min_width=-(-self.width // factor),
+            min_height=math.ceil(height / factor),
+            min_width=math.ceil(self.width / factor),
             fastupsample=True,
-            strict=height == self.height,
+            strict=height == self.height,  # Stopping early leaves data over, which would be an error.
         )
-        return Box(*(value * pixels.shape[1] // self.width for value in box)).of(pixels)
+        shrunk_box = Box(*(value * pixels.shape[1] // self.width for value in box))
+        return shrunk_box.of(pixels)
 
     def flaw(self) -> str | None:
-        """What the decoder has to say of all the data, which it reads at an eighth of the size."""
-        try:
-            simplejpeg.decode_jpeg(self.data, "GRAY", min_height=1, min_width=1)
-        except ValueError as error:
-            return str(error)
-        return None
+        """See `jpeg.find_flaw`."""
+        return find_flaw(self.data)
 
 
 def plain_jpeg(data: bytes) -> Jpeg | None:
-    """The header of an upright, 8-bit JPEG in grey or colour. None for any other file."""
-    at, found = 2, None
-    while data.startswith(b"\xff\xd8") and at + 10 <= len(data) and data[at] == 0xFF:
-        marker, length, bits, height, width, colours = struct.unpack_from(">BHBHHB", data, at + 1)
-        if marker == 0xDA:  # The pixels begin.
-            return found
-        if marker == _EXIF and not _is_upright(data[at + 4 : at + 2 + length]):
-            return None
-        if marker in (*_BASELINE, _PROGRESSIVE):
-            if bits != 8 or colours not in (1, 3) or not 0 < height * width <= MOST_PIXELS:
-                return None
-            found = Jpeg(data, height, width, at + 5 if marker in _BASELINE else None)
-        at += 2 + length
-    return None
-
-
-def _is_upright(segment: bytes) -> bool:
-    if not segment.startswith(b"Exif"):
-        return b"tiff:Orientation" not in segment  # XMP, which Pillow obeys too.
-    exif = Image.Exif()
-    try:
-        exif.load(segment)
-        return exif.get(ExifTags.Base.Orientation, 1) == 1
-    except Exception:  # The general decoder judges damaged metadata.
-        return False
+    """An upright, 8-bit JPEG in grey or colour, ready to be cropped. None for any other file."""
+    header = plain_header(data)
+    return Jpeg(data, *header) if header else None

@@ -1,4 +1,7 @@
-"""`--gpu-decode`: the loader only reads files, and nvJPEG decodes them where they are trained on."""
+"""`--gpu-decode`: the loader only reads files, and nvJPEG decodes them where they are trained on.
+
+A speed trick that only train.py uses. To do without it, delete this file and the lines there that name it.
+"""
 
 import importlib
 import random
@@ -16,14 +19,14 @@ from common.data import seed_generators
 from common.data.seeding import generators_restored
 from common.runtime.errors import InputError
 from recipes.imagenet.decoding import decode
-from recipes.imagenet.fast_jpeg import plain_jpeg
+from recipes.imagenet.jpeg import plain_header
 from recipes.imagenet.phases import Crop
 from recipes.imagenet.views import TrainingView, random_box, stack
 
 
 @dataclass(frozen=True)
 class Undecoded:
-    """Holds no tensor, so that it stays on the host, where nvJPEG wants it."""
+    """An image file's bytes. Not a tensor, so that it stays on the host, where nvJPEG wants it."""
 
     data: bytes
     crop: Crop
@@ -32,15 +35,18 @@ class Undecoded:
 
 
 def keep_encoded(data: bytes, crop: Crop) -> Undecoded:
+    """Takes the training transform's place in the loader's workers, and leaves the work for later."""
     return Undecoded(data, crop, random.getrandbits(64))
 
 
 def collate(rows: list[tuple[Undecoded, int]]) -> tuple[list[Undecoded], Tensor]:
+    """The files as a list, and their labels as a tensor."""
     return [image for image, _ in rows], torch.tensor([label for _, label in rows])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def decode_batch(rows: list[Undecoded], view: TrainingView, device: torch.device) -> Tensor:
+    """Decodes, crops and augments a micro-batch on `device`. Pillow decodes what nvJPEG can't."""
     decoded, views = _plain_jpegs(rows, device), []
     # Under autocast, rotations would sample at coarsely rounded places.
     with generators_restored(), torch.autocast(device.type, enabled=False):
@@ -80,8 +86,9 @@ def _as_tensor(data: bytes) -> Tensor:
 
 
 def _plain_jpegs(rows: list[Undecoded], device: torch.device) -> dict[int, Tensor]:
+    """The images that nvJPEG can decode, by their position in the batch."""
     decoder = decoder_for(device)
-    plain = [place for place, row in enumerate(rows) if plain_jpeg(row.data)]
+    plain = [place for place, row in enumerate(rows) if plain_header(row.data)]
     encoded = [_as_tensor(rows[place].data) for place in plain]
     if device.type == "cuda":
         # nvJPEG writes from a stream of its own, into memory that queued kernels may still be using.

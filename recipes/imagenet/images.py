@@ -17,6 +17,8 @@ from recipes.imagenet.phases import Crop
 
 
 class Images(Protocol):
+    """A set of labelled images. `read` gives a row's undecoded bytes and its class number."""
+
     @property
     def digest(self) -> str: ...
     def __len__(self) -> int: ...
@@ -26,6 +28,8 @@ class Images(Protocol):
 
 @dataclass(frozen=True)
 class FolderImages:
+    """`Images` that are files below a folder."""
+
     index: Index
     labels: NDArray[np.int64]
     rows: NDArray[np.int64]
@@ -45,10 +49,13 @@ class FolderImages:
         return plain_name(self.index.name(self.rows[row]))
 
     def only(self, chosen: NDArray[np.bool_]) -> Self:
+        """The subset that a mask picks."""
         return replace(self, labels=self.labels[chosen], rows=self.rows[chosen])
 
 
 class ShardImages:
+    """`Images` in the tar shards that `samestep pack` wrote."""
+
     def __init__(self, folder: Path, labels: list[int], same_as: dict[str, str]) -> None:
         """`labels` renumbers the stored classes. `same_as` gives a folder's digest for a fingerprint."""
         try:

@@ -7,20 +7,19 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from common.data.machine import allowed_cores
 from common.files.cache import cached
-from common.files.digest import digest_files
 from common.files.ragged import Ragged, write_ragged
+from common.files.source import digest_source
+from common.files.threads import map_in_threads
 from common.runtime.errors import InputError
 from recipes.imagenet.decoding import BadImage, NotAnImage, decode
-from recipes.imagenet.fast_jpeg import plain_jpeg
+from recipes.imagenet.jpeg import find_flaw, plain_header
 
 log = logging.getLogger(__name__)
 
@@ -43,19 +42,16 @@ _STRAYS = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$re
 _MOST_BYTES = 2**30
 # Beyond so many files, only the folders' dates show that the listing is out of date.
 _WATCHED_FILES = 50_000
-_CHUNK = 1024
+_MAX_THREADS = 32
 
 
 class Index:
     """The images in the order of their names. A group is a folder directly below the root."""
 
     def __init__(self, root: Path, cache_dir: Path | None, most_bad: int, alone: str | None = None) -> None:
-        """With `alone`, only that file of the folder."""
+        """Lists `root`, or only its file `alone`. Raises if over `most_bad` images are damaged."""
         self.root = root.absolute()
-        code = digest_files(
-            Path(__file__).with_name(f"{name}.py") for name in ("index", "decoding", "fast_jpeg")
-        )
-        key = [code, os.fsencode(self.root), _dates(self.root, alone)]
+        key = [digest_source(__name__), os.fsencode(self.root), _dates(self.root, alone)]
         self._folder = cached(cache_dir, "images", key, lambda empty: _build(empty, self.root, alone))
         summary = json.loads((self._folder / "summary.json").read_text())
         _report(summary["faults"], most_bad, self._folder)
@@ -71,9 +67,11 @@ class Index:
         return len(self._names)
 
     def name(self, row: int) -> str:
+        """An image's path below the root."""
         return os.fsdecode(self._names[row].tobytes())
 
     def read(self, row: int) -> bytes:
+        """An image's bytes, not yet decoded."""
         path = self.root / self.name(row)
         with suppress(FileNotFoundError):
             if len(data := path.read_bytes()) == self._sizes[row]:
@@ -93,7 +91,7 @@ def _report(faults: list[str], most: int, cache: Path) -> None:
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Without what systems and editors leave behind, in an order that every file system agrees on."""
+    """A folder's entries without hidden and system files, in an order that is the same on any disk."""
     try:
         with os.scandir(folder) as listing:
             kept = [entry for entry in listing if entry.name[0] != "." and entry.name.lower() not in _STRAYS]
@@ -103,11 +101,12 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def plain_name(name: str) -> str:
-    """macOS stores an accent as a character of its own, and a name may hold bytes that are not UTF-8."""
+    """A file's name in one spelling: macOS stores accents apart, and a name need not be UTF-8."""
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def _walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The relative paths of all files below a folder. It follows links, and `above` catches a loop."""
     if (real := folder.resolve()) in above:
         raise InputError(f"{folder} is a link to a folder above it")
     for entry in entries(folder):
@@ -119,9 +118,13 @@ def _walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Itera
 
 def _dates(root: Path, alone: str | None) -> str:
     """Tells whether the cache is current. A run knows its data by the digest, and never by this."""
-    names = [alone] if alone else ["", *islice(_walk(root), _WATCHED_FILES)]
+    if alone:
+        names = [alone]
+    else:
+        folders = [entry.name for entry in entries(root) if entry.is_dir()]
+        names = ["", *islice(_walk(root), _WATCHED_FILES), *folders]
     dates = hashlib.sha256()
-    for name in names if alone else [*names, *(entry.name for entry in entries(root) if entry.is_dir())]:
+    for name in names:
         with suppress(OSError):
             status = (root / name).stat()
             dates.update(ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
@@ -135,8 +138,9 @@ def _inspect(path: Path) -> tuple[int, bytes] | str | None:
         if path.stat().st_size > _MOST_BYTES:
             raise NotAnImage("is larger than 1 GiB")
         data = path.read_bytes()
-        jpeg = plain_jpeg(data)
-        if flaw := jpeg.flaw() if jpeg else "not a plain JPEG":
+        # A plain JPEG that libjpeg reads without complaint needs no full decoding.
+        flaw = find_flaw(data) if plain_header(data) else "not a plain JPEG"
+        if flaw:
             # Pillow would fill in the lost pixels without a word. Stray bytes between segments do no harm.
             if re.search("premature end|bad huffman|instead of RST", flaw, re.IGNORECASE):
                 raise BadImage(f"is damaged ({flaw})")
@@ -150,18 +154,14 @@ def _inspect(path: Path) -> tuple[int, bytes] | str | None:
     return len(data), hashlib.sha256(data).digest()
 
 
-def _inspected(root: Path, names: Iterator[str]) -> Iterator[tuple[str, tuple[int, bytes] | str | None]]:
-    # Threads do: reading, decoding and hashing all let go of the interpreter's lock.
-    with ThreadPoolExecutor(min(allowed_cores(), 32)) as threads:
-        while chunk := list(islice(names, _CHUNK)):
-            yield from zip(chunk, threads.map(_inspect, (root / name for name in chunk)), strict=True)
-
-
 def _build(folder: Path, root: Path, alone: str | None) -> None:
     log.info("listing and checking the images in %s, once", root)
     groups: dict[str, int] = {}
-    names, numbers, faults, others, digest = [], [], [], [], hashlib.sha256()
-    for count, (name, outcome) in enumerate(_inspected(root, iter([alone]) if alone else _walk(root)), 1):
+    names, groups_and_sizes, faults, others = [], [], [], []
+    digest = hashlib.sha256()
+    files = [alone] if alone else _walk(root)
+    inspected = map_in_threads(lambda name: (name, _inspect(root / name)), files, _MAX_THREADS)
+    for count, (name, outcome) in enumerate(inspected, 1):
         if count % 100_000 == 0:
             log.info("%d files so far", count)
         if outcome is None:
@@ -170,15 +170,16 @@ def _build(folder: Path, root: Path, alone: str | None) -> None:
             faults.append(plain_name(outcome))
         else:
             group = plain_name(name.partition("/")[0]) if "/" in name else ""
+            size, file_digest = outcome
             names.append(name)
-            numbers.append((groups.setdefault(group, len(groups)), outcome[0]))
-            digest.update(plain_name(name).encode() + b"\0" + outcome[1])
+            groups_and_sizes.append((groups.setdefault(group, len(groups)), size))
+            digest.update(plain_name(name).encode() + b"\0" + file_digest)
     if others:
         log.warning(
             "files in %s that are no images: %d, such as %s", root, len(others), plain_name(others[0])
         )
     write_ragged(folder / "names", (np.frombuffer(os.fsencode(name), np.uint8) for name in names), np.uint8)
-    np.save(folder / "groups_and_sizes.npy", np.array(numbers).T)
+    np.save(folder / "groups_and_sizes.npy", np.array(groups_and_sizes).T)
     (folder / "summary.json").write_text(
         json.dumps({"faults": faults, "groups": list(groups), "digest": digest.hexdigest()})
     )

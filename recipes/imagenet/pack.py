@@ -3,7 +3,6 @@
 import io
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -11,22 +10,21 @@ from typing import Any
 from PIL import Image
 
 from common.data import TarShards, write_shards
-from common.data.machine import allowed_cores
 from common.files.atomic import filled_whole
+from common.files.threads import map_in_threads
 from common.runtime.runs import write_record
 from recipes.imagenet.config import PackConfig
 from recipes.imagenet.data import PACK_RECORD, Packed, load_corpus
 from recipes.imagenet.decoding import decode
-from recipes.imagenet.fast_jpeg import plain_jpeg
 from recipes.imagenet.images import Images
+from recipes.imagenet.jpeg import plain_header
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 256
-
 
 def pack(config: PackConfig) -> None:
-    corpus = load_corpus(config.data, config.cache_dir, config)
+    """Writes each split as tar shards, with a record of the classes beside them."""
+    corpus = load_corpus(config.data, config.cache_dir, config, config.encoding)
     sets, same_as = {"train": corpus.train, **corpus.scored}, {}
     with filled_whole(config.out, last=PACK_RECORD) as folder:
         for name, images in sets.items():
@@ -43,11 +41,7 @@ def pack(config: PackConfig) -> None:
 
 def _samples(images: Images, config: PackConfig) -> Iterator[dict[str, Any]]:
     """In the folder's order, so that a step holds the same images from either."""
-    with ThreadPoolExecutor(allowed_cores()) as threads:
-        for first in range(0, len(images), _CHUNK):
-            yield from threads.map(
-                partial(_sample, images, config), range(len(images))[first : first + _CHUNK]
-            )
+    return map_in_threads(partial(_sample, images, config), range(len(images)))
 
 
 def _sample(images: Images, config: PackConfig, row: int) -> dict[str, Any]:
@@ -58,11 +52,14 @@ def _sample(images: Images, config: PackConfig, row: int) -> dict[str, Any]:
 
 
 def _capped(data: bytes, most: int, quality: int) -> bytes:
-    if (jpeg := plain_jpeg(data)) and max(jpeg.height, jpeg.width) <= most:
+    """The image with its longer side at most `most` pixels. One that is small enough keeps its bytes."""
+    header = plain_header(data)
+    if header and max(header.height, header.width) <= most:
         return data
     image = Image.fromarray(decode(data))
     if max(image.size) <= most:
         return data
     image.thumbnail((most, most), Image.Resampling.BICUBIC, reducing_gap=None)
-    image.save(file := io.BytesIO(), "jpeg", quality=quality, optimize=True)
+    file = io.BytesIO()
+    image.save(file, "jpeg", quality=quality, optimize=True)
     return file.getvalue()

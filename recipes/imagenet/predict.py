@@ -14,7 +14,7 @@ from common.training.exports import read_weights
 from common.world import World
 from recipes.imagenet import zoo
 from recipes.imagenet.card import Card
-from recipes.imagenet.config import EvalConfig, ModelOptions, PredictConfig
+from recipes.imagenet.config import EvalConfig, PredictConfig
 from recipes.imagenet.data import load_scored
 from recipes.imagenet.images import FolderImages
 from recipes.imagenet.index import Index, plain_name
@@ -25,13 +25,15 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
+    """Scores the model saved in `folder`, or without one the pretrained `--model`."""
     model = _load(folder, config).to(world.device)
-    sets = load_scored(config.data, config.cache_dir, config, model.card.classes)
+    sets = load_scored(config.data, config.cache_dir, config, model.card.classes, config.encoding)
     scores = {name: score(model, images, config, world) for name, images in sets.items()}
     world.on_main(lambda: report_scores(scores, config.out))
 
 
 def predict(folder: Path | None, config: PredictConfig, world: World) -> None:
+    """Classifies one image, or all images below a folder."""
     root, alone = (config.input.parent, config.input.name) if config.input.is_file() else (config.input, None)
     index = Index(root, config.cache_dir, config.skip_bad_images, alone)
     unlabelled = FolderImages(index, np.zeros(len(index), np.int64), np.arange(len(index)))
@@ -41,17 +43,15 @@ def predict(folder: Path | None, config: PredictConfig, world: World) -> None:
     log.info("wrote %d predictions to %s", len(rows), config.output)
 
 
-def _load(folder: Path | None, options: ModelOptions) -> Classifier:
+def _load(folder: Path | None, options: EvalConfig | PredictConfig) -> Classifier:
     source = folder or str(options.model)
-    card, weights = (
-        (Card.load(folder), read_weights(folder))
-        if folder
-        else zoo.pretrained(str(source), options.eval_size)
-    )
+    if folder:
+        card, weights = Card.load(folder), read_weights(folder)
+    else:
+        card, weights = zoo.pretrained(str(source), options.eval_size)
     if options.classes:
-        names = [
-            plain_name(line.split()[0]) for line in split_lines(read_text(options.classes)) if line.strip()
-        ]
+        lines = split_lines(read_text(options.classes, options.encoding))
+        names = [plain_name(line.split()[0]) for line in lines if line.strip()]
         if not len(names) == len(set(names)) == len(card.classes):
             raise InputError(
                 f"{options.classes} names {len(set(names))} classes on {len(names)} lines, but {source} has"

@@ -16,17 +16,20 @@ from recipes.mnist.model import Network
 
 
 def classify(model: Network, rows: TensorDataset, machine: Machine, world: World) -> list[int]:
+    """The predicted class of each image, in order."""
     model.check(*rows.tensors)
     return predict_rows(model, lambda model, batch: model(batch[0]).argmax(1).tolist(), rows, machine, world)
 
 
 def score(model: Network, rows: TensorDataset, machine: Machine, world: World) -> Scores:
+    """Accuracy, with every image counted once on any number of ranks."""
     pairs = list(zip(classify(model, rows, machine, world), rows.tensors[1].tolist(), strict=True))
     accuracy = sum(guess == label for guess, label in pairs) / len(pairs)
     return Scores({"accuracy": accuracy}, [{"prediction": guess, "label": label} for guess, label in pairs])
 
 
 def saved_model(folder: Path) -> Network:
+    """Rebuilds the network from a folder that a run saved."""
     weights = read_weights(folder)
     model = Network(*weights["shape"].tolist())
     model.load_state_dict(weights)
@@ -34,11 +37,13 @@ def saved_model(folder: Path) -> Network:
 
 
 def evaluate(folder: Path, config: EvalSettings, world: World) -> None:
+    """Scores a saved model on a data set's test split."""
     scores = score(saved_model(folder).to(world.device), load(config.data, "t10k", config), config, world)
     world.on_main(lambda: report_scores({"test": scores}, config.out))
 
 
 def predict(folder: Path, config: PredictSettings, world: World) -> None:
+    """Classifies the images of one IDX file."""
     rows = TensorDataset(torch.from_numpy(read_idx(config.input, dimensions=3)))
     guesses = classify(saved_model(folder).to(world.device), rows, config, world)
     world.on_main(lambda: write_rows(config.output, [{"prediction": guess} for guess in guesses]))

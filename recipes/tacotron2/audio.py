@@ -27,7 +27,7 @@ _SILENT_PEAK = 1e-4
 
 
 def read_sound(path: Path, sample_rate: int) -> Floats:
-    """One channel, between -1 and 1."""
+    """A file's samples between -1 and 1, mixed to mono and resampled. Refuses a silent or damaged one."""
     try:
         with soundfile.SoundFile(path) as file:
             if (seconds := file.frames / file.samplerate) > LONGEST_SECONDS:
@@ -51,6 +51,7 @@ def read_sound(path: Path, sample_rate: int) -> Floats:
 
 
 def trimmed(samples: Floats, audio: Audio) -> Floats:
+    """Without the leading and trailing frames that are `audio.trim_db` quieter than the loudest."""
     power = np.square(_frames(samples, audio, "constant")).mean(axis=1)
     loud = np.flatnonzero(power >= power.max() / 10 ** min(audio.trim_db / 10, 30))
     return samples[loud[0] * audio.hop : (loud[-1] + 1) * audio.hop] if audio.trim_db else samples
@@ -64,6 +65,7 @@ def log_mel(samples: Floats, audio: Audio) -> Floats:
 
 
 def mel_of_file(path: Path, audio: Audio) -> Floats:
+    """The log-mel spectrogram of a sound file, after trimming its silence."""
     samples = read_sound(path, audio.sample_rate)
     if len(samples) < audio.fft:
         raise InputError(f"{path} lasts only {1000 * len(samples) / audio.sample_rate:.0f} ms")
@@ -82,6 +84,7 @@ def mel_filters(audio: Audio) -> Any:
 
 
 def as_wav(samples: Floats, sample_rate: int) -> bytes:
+    """A 16-bit WAV file, scaled down if it would clip."""
     file = io.BytesIO()
     soundfile.write(file, samples / max(1, np.abs(samples).max() / 0.99), sample_rate, "PCM_16", format="WAV")
     return file.getvalue()

@@ -3,12 +3,11 @@
 import logging
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import Literal
 
+from common.files.cards import ModelCard
 from common.runtime.errors import InputError, suggest
-from common.runtime.runs import read_typed_record, write_record
 from recipes.tacotron2 import english
 from recipes.tacotron2.config import Audio, Layout
 
@@ -16,17 +15,20 @@ log = logging.getLogger(__name__)
 
 PAD, END, FIRST_LETTER = 0, 1, 2
 LONGEST_TEXT = 2000
-_FILE = "voice.json"
 
 
 def normalised(text: str, mode: str) -> str:
-    return " ".join(
-        (english.spoken(text) if mode == "english" else unicodedata.normalize("NFC", text.lower())).split()
-    )
+    """A text as the model reads it: in lower case, and for "english" with numbers spelt out."""
+    spoken = english.spoken(text) if mode == "english" else unicodedata.normalize("NFC", text.lower())
+    return " ".join(spoken.split())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class Card(ModelCard):
+    """A voice's audio settings, layer sizes, alphabet and speakers."""
+
+    file_name = "voice.json"
+
     audio: Audio
     layout: Layout
     text: Literal["english", "plain"]
@@ -38,7 +40,7 @@ class Card:
     stop_weight: float
 
     def encode(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        """Of normalised texts. `places` say where each is written."""
+        """The character ids of normalised texts, each with END. `places` name the texts in messages."""
         numbers = {letter: number for number, letter in enumerate(self.alphabet, FIRST_LETTER)}
         unknown: dict[str, list[str]] = {}
         rows = []
@@ -51,9 +53,8 @@ class Card:
                 unknown.setdefault(letter, []).append(place)
             known = " ".join("".join(letter if letter in numbers else " " for letter in text).split())
             if not any(map(str.isalnum, known)):
-                hint = " For another script than English's, train with --text plain." * (
-                    self.text == "english"
-                )
+                is_english = self.text == "english"
+                hint = " For another script than English's, train with --text plain." if is_english else ""
                 raise InputError(f"{place}: {text!r} has no letter of the model's alphabet.{hint}")
             rows.append([*(numbers[letter] for letter in known if letter in numbers), END])
         for letter, where in unknown.items():
@@ -63,6 +64,7 @@ class Card:
         return rows
 
     def speaker_number(self, name: str | None, place: str) -> int:
+        """A speaker's row in the embedding. A model of one voice needs no name."""
         if not name and len(self.speakers) == 1:
             return 0
         if name not in self.speakers:
@@ -70,10 +72,3 @@ class Card:
             choices = suggest(name or "", self.speakers) if any(self.speakers) else "It has one voice."
             raise InputError(f"{place}: {problem}. {choices}")
         return self.speakers.index(name)
-
-    def save(self, folder: Path) -> None:
-        write_record(folder / _FILE, asdict(self))
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return read_typed_record(folder / _FILE, cls)

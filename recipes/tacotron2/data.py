@@ -30,6 +30,8 @@ Row = tuple[Any, int, NDArray[np.float32]]
 
 
 class Batch(NamedTuple):
+    """Character ids, speaker ids and spectrograms, padded with zeros to the longest row."""
+
     letters: Tensor
     speakers: Tensor
     mels: Tensor
@@ -39,6 +41,7 @@ class Batch(NamedTuple):
 
 
 def collate(rows: Sequence[Row]) -> Batch:
+    """Pads rows into a batch."""
     letters, speakers, mels = zip(*rows, strict=True)
     return Batch(
         pad_sequence([torch.tensor(row, dtype=torch.long) for row in letters], batch_first=True),
@@ -50,6 +53,8 @@ def collate(rows: Sequence[Row]) -> Batch:
 
 @dataclass(frozen=True)
 class Clip:
+    """A recording whose spectrogram is in the cache."""
+
     recording: Recording
     text: str
     """Normalised."""
@@ -60,12 +65,16 @@ class Clip:
 
 
 class Speech:
-    """In arrays, which forked workers share without copying."""
+    """A dataset of (character ids, speaker id, spectrogram).
+
+    It keeps them in arrays, which forked workers share without copying.
+    """
 
     def __init__(self, clips: Sequence[Clip], mels: Ragged, card: Card) -> None:
         listed = [clip.recording for clip in clips]
         letters = card.encode([clip.text for clip in clips], [recording.place for recording in listed])
-        self._letters, self._starts = np.concatenate(letters), np.cumsum([0, *map(len, letters)])
+        self._letters = np.concatenate(letters)
+        self._starts = np.cumsum([0, *map(len, letters)])
         self._speakers = np.array([card.speaker_number(entry.speaker, entry.place) for entry in listed])
         self._mels, self._rows = mels, np.array([clip.row for clip in clips])
         self.frames = mels.lengths[self._rows]
@@ -83,26 +92,34 @@ class Speech:
 def load_clips(
     recordings: list[Recording], audio: Audio, text: str, cache_dir: Path | None
 ) -> tuple[list[Clip], Ragged]:
+    """Computes or finds the spectrograms, and normalises the transcripts by the `--text` mode `text`."""
     mels, digests = cached_mels([recording.path for recording in recordings], audio, cache_dir)
     rows = enumerate(zip(recordings, mels.lengths.tolist(), digests, strict=True))
-    return [
+    clips = [
         Clip(entry, normalised(entry.text, text), row, frames, digest)
         for row, (entry, frames, digest) in rows
-    ], mels
+    ]
+    return clips, mels
 
 
 def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
-    """How the model reads and speaks, the training rows, and the validation rows."""
-    data, audio = config.data or demo_folder(config.cache_dir), Audio.of(config)
+    """The model's card, the training set, and the validation set if there is one."""
+    data = config.data or demo_folder(config.cache_dir)
+    audio = Audio.of(config)
     train_list, found_list = find_lists(data)
     if not train_list:
         raise InputError(f"{data} has no metadata.csv or train.txt")
-    if (val_list := config.val_list or found_list) and config.holdout:
+    val_list = config.val_list or found_list
+    if val_list and config.holdout:
         raise InputError(f"--holdout makes a validation set, but {val_list} is one already")
-    listed, val_listed = read_list(train_list), read_list(val_list) if val_list else []
+    listed = read_list(train_list, config.encoding)
+    val_listed = read_list(val_list, config.encoding) if val_list else []
     # metadata.csv names every recording, those of the other lists among them.
-    held = {recording.path.resolve() for recording in val_listed + recordings_for_testing(data)}
-    if len(own := [entry for entry in listed if not held or entry.path.resolve() not in held]) < len(listed):
+    held = {
+        recording.path.resolve() for recording in val_listed + recordings_for_testing(data, config.encoding)
+    }
+    own = [entry for entry in listed if not held or entry.path.resolve() not in held]
+    if len(own) < len(listed):
         log.info(
             "%d recordings of the training list are for validation or testing, and left out",
             len(listed) - len(own),
@@ -113,7 +130,8 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
     most = config.max_seconds * audio.frames_per_second
     if too_long := sum(clip.frames > most for clip in train):
         log.warning("--max-seconds %g drops %d of %d recordings", config.max_seconds, too_long, len(train))
-    if not (train := [clip for clip in train if clip.frames <= most]):
+    train = [clip for clip in train if clip.frames <= most]
+    if not train:
         raise InputError(f"no recording of {train_list} is left to train on")
     if not val_list:
         train, val = _held_out(train, config)
@@ -131,9 +149,10 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
 
 
 def _held_out(clips: list[Clip], config: Config) -> tuple[list[Clip], list[Clip]]:
-    """Never a speaker's last recording."""
+    """Splits clips into training and validation: by default 5%, and at most 100."""
     wanted = max(1, round(config.holdout * len(clips)) if config.holdout else min(len(clips) // 20, 100))
     order = permute(np.arange(len(clips)), len(clips), key(config.split_seed, Purpose.SPLIT)).tolist()
+    # Each speaker's last row in the shuffled order stays in training.
     staying = set({clips[row].recording.speaker: row for row in order}.values())
     held = set([row for row in order if row not in staying][:wanted])
     return [clip for row, clip in enumerate(clips) if row not in held], [clips[row] for row in sorted(held)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from common.files.cache import cached
-from common.files.digest import digest_file
+from common.files.source import digest_source
 from recipes.tacotron2.audio import Floats, as_wav
 
 _RATE, _RECORDINGS = 22_050, 400
@@ -13,7 +13,8 @@ _CONSONANTS, _VOWELS = "bdklmnst", "aeiou"
 
 
 def demo_folder(cache_dir: Path | None) -> Path:
-    return cached(cache_dir, "chants", digest_file(Path(__file__)), _write)
+    """The folder of the demo data, which is generated into the cache on first use."""
+    return cached(cache_dir, "chants", digest_source(__name__), _write)
 
 
 def _write(folder: Path) -> None:

@@ -27,20 +27,23 @@ _LISTING = "speech.jsonl"
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
+    """Scores the voice saved in `folder` on a list of recordings, or on a folder's validation list."""
     model = Tacotron2.load(folder).to(world.device)
     train_list, val_list = find_lists(config.data)
-    recordings = read_list(val_list or train_list or config.data)
+    recordings = read_list(val_list or train_list or config.data, config.encoding)
     speech = Speech(*load_clips(recordings, model.card.audio, model.card.text, config.cache_dir), model.card)
     scores = score(model, speech, config, world)
     world.on_main(lambda: report_scores({"eval": scores}, config.out))
 
 
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
+    """Synthesises a WAV file for each line of `text` or `text|speaker`."""
     model = Tacotron2.load(folder).to(world.device)
     card, output = model.card, config.output
     if output.is_file() or output.suffix.lower() == ".wav" or any(output.glob("[!.]*")):
         raise InputError(f"--output takes a new or empty folder, for a WAV file a line, and {output} is none")
-    lines = {number: line for number, line in enumerate(read_lines(config.input), 1) if line.strip()}
+    numbered = enumerate(read_lines(config.input, config.encoding), 1)
+    lines = {number: line for number, line in numbered if line.strip()}
     if not lines:
         raise InputError(f"{config.input} has no text")
     places = [f"{config.input}, line {number}" for number in lines]
@@ -54,13 +57,15 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     if config.vocoder:
         vocode = hifi_gan(config.vocoder, config.vocoder_log, card.audio, world.device)
 
+    # Rows in the training set's form, so that the same collate function pads them.
     no_mel = np.zeros((0, card.audio.bands), np.float32)
     rows = [(row, speaker, no_mel) for row, speaker in zip(letters, speakers, strict=True)]
     speak = partial(Tacotron2.speak, max_seconds=config.max_seconds)
     spoken = predict_rows(model, speak, rows, config, world, collate=collate, lengths=list(map(len, letters)))
 
     def write(number: int, text: str, utterance: Utterance) -> dict[str, object]:
-        path, seconds = output / f"{number:04d}.wav", len(utterance.mel) / card.audio.frames_per_second
+        path = output / f"{number:04d}.wav"
+        seconds = len(utterance.mel) / card.audio.frames_per_second
         path.write_bytes(as_wav(vocode(utterance.mel), card.audio.sample_rate))
         if config.mels:
             np.save(path.with_suffix(".npy"), utterance.mel.T)

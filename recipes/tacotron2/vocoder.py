@@ -42,6 +42,10 @@ def _unmixing(audio: Audio) -> Tensor:
 
 
 def hifi_gan(source: str, log_base: str, audio: Audio, device: torch.device) -> Callable[[Floats], Floats]:
+    """Loads a pretrained HiFi-GAN as a function from a log-mel spectrogram to samples.
+
+    `log_base` is that of the spectrograms which it was trained on.
+    """
     import transformers  # Its models are slow to import.
 
     from common.files.pretrained import is_at_hand, loading

@@ -1,18 +1,21 @@
 """What a saved translator needs beside transformers' own files."""
 
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Self
 
+from common.files.cards import ModelCard
 from common.runtime.errors import InputError
-from common.runtime.runs import read_typed_record, write_record
 from recipes.translation.config import Direction, Search
 
 FILE = "translator.json"
 
 
 @dataclass(frozen=True)
-class Card:
+class Card(ModelCard):
+    """A translator's language pairs, and its defaults for beam search."""
+
+    file_name = FILE
+
     directions: list[Direction]
     prefixes: list[str]
     """For each direction, what goes before a source."""
@@ -21,6 +24,7 @@ class Card:
     length_penalty: float = 1.0
 
     def prefix(self, direction: Direction) -> str:
+        """What goes before a source in this direction, such as T5's task or a language tag."""
         if direction not in self.directions:
             raise InputError(f"the model translates {self.described}, and not {' to '.join(direction)}")
         return self.prefixes[self.directions.index(direction)]
@@ -30,13 +34,6 @@ class Card:
         return ", ".join(" to ".join(direction) for direction in self.directions)
 
     def searching(self, search: Search) -> Self:
-        """With the flags that were given."""
+        """A copy with the beam search settings that the flags give."""
         penalty = self.length_penalty if search.length_penalty is None else search.length_penalty
         return replace(self, beams=search.beams or self.beams, length_penalty=penalty)
-
-    def save(self, folder: Path) -> None:
-        write_record(folder / FILE, asdict(self))
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return read_typed_record(folder / FILE, cls)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +18,9 @@ from torch.utils.data import ConcatDataset
 from transformers import PreTrainedTokenizerFast
 
 from common.data import mixing_weights
-from common.files import header, lines
 from common.files.cache import cached
-from common.files.digest import digest_files
 from common.files.hub_data import on_disk
+from common.files.source import digest_source
 from common.runtime.errors import InputError
 from recipes.translation import vocabulary
 from recipes.translation.card import Card
@@ -38,6 +38,8 @@ _PAIRS_FOR_VOCABULARY = 500_000
 
 @dataclass(frozen=True)
 class Sets:
+    """A run's language pairs, and its sets of parallel text by split."""
+
     directions: list[Direction]
     train: list[PairSet]
     """In the order of the directions."""
@@ -47,12 +49,15 @@ class Sets:
 
 @dataclass(frozen=True)
 class Summary:
+    """A set's size and digest."""
+
     pairs: int
     digest: str
     """Of the texts, so that it is the same for plain, gzipped and packed files."""
 
 
-def locate(data: Path | None, cache_dir: Path | None, files: Files) -> Sets:
+def locate(data: Path | None, cache_dir: Path | None, files: Files, encoding: str | None = None) -> Sets:
+    """Finds the files of every split and direction, without reading them. None detects the encoding."""
     is_demo = not (data or files.train_files)
     folder = demo_folder(cache_dir) if is_demo else on_disk(data or Path(), cache_dir)
     directions = files.directions([("en", "de")] if is_demo else packed_directions(folder))
@@ -60,7 +65,7 @@ def locate(data: Path | None, cache_dir: Path | None, files: Files) -> Sets:
     def find(split: str, wanted: list[Direction]) -> list[PairSet]:
         # The working folder is only where named files are, and no place to search.
         is_there = data or is_demo or getattr(files, f"{split}_files")
-        return find_sets(folder, split, wanted, files) if is_there else []
+        return find_sets(folder, split, wanted, files, encoding) if is_there else []
 
     train = sorted(find("train", directions), key=lambda found: directions.index(found.direction))
     trained = list(dict.fromkeys(found.direction for found in train))
@@ -92,10 +97,12 @@ def summarise(pairs: PairSet, cache_dir: Path | None) -> Summary:
 
 
 def learnt_vocabulary(sets: Sets, summaries: dict[PairSet, Summary], config: Config) -> Any:
+    """A joint BPE tokenizer, learnt from a sample of the training pairs and cached."""
+
     def texts() -> Iterator[str]:
-        # An equal allowance for each set, taken from all over it, gives a small language its share.
+        # An equal allowance for each set, taken from all over it, keeps a small language in the vocabulary.
         for pairs in sets.train:
-            stride = -(-summaries[pairs].pairs * len(sets.train) // _PAIRS_FOR_VOCABULARY)
+            stride = math.ceil(summaries[pairs].pairs * len(sets.train) / _PAIRS_FOR_VOCABULARY)
             for pair in islice(pairs, 0, None, stride):
                 yield from pair
 
@@ -106,6 +113,8 @@ def learnt_vocabulary(sets: Sets, summaries: dict[PairSet, Summary], config: Con
 
 @dataclass(frozen=True)
 class Training:
+    """The tokenised training pairs, their (source, target) lengths, and their sampling weights if any."""
+
     dataset: ConcatDataset[Any]
     lengths: NDArray[np.int64]
     weights: NDArray[np.float64] | None
@@ -114,6 +123,7 @@ class Training:
 def tokenised(
     sets: Sets, summaries: dict[PairSet, Summary], tokenizer: Any, card: Card, config: Config
 ) -> Training:
+    """Tokenises and filters each training set into a memory-mapped cache, and joins them."""
     cleaning, parts = Cleaning.of(config, card.max_length), {}
     for pairs in sets.train:
         prefix = card.prefix(pairs.direction)
@@ -141,8 +151,4 @@ def tokenised(
 
 def _code() -> list[str]:
     """A cache holds only for the code that built it."""
-    ours = (
-        Path(__file__).parent / f"{name}.py"
-        for name in ("data", "formats/languages", "formats/pairs", "tokens", "vocabulary")
-    )
-    return [digest_files([*ours, Path(header.__file__), Path(lines.__file__)]), tokenizers.__version__]
+    return [digest_source(__name__), tokenizers.__version__]

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 from common.files.cache import cached
-from common.files.digest import digest_file
+from common.files.source import digest_source
 
 _SIZES = {"train": 6000, "val": 200, "test": 200}
 
@@ -28,7 +28,8 @@ _TENS = _pairs("twenty/zwanzig thirty/dreißig forty/vierzig fifty/fünfzig sixt
 
 
 def demo_folder(cache_dir: Path | None) -> Path:
-    return cached(cache_dir, "sentences", digest_file(Path(__file__)), _write)
+    """The folder of the demo data, which is generated into the cache on first use."""
+    return cached(cache_dir, "sentences", digest_source(__name__), _write)
 
 
 def _write(folder: Path) -> None:

@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def pack(config: PackConfig) -> None:
-    sets, packed = locate(config.data, config.cache_dir, config), []
+    """Writes each set as tar shards of JSON pairs, with a record of the sets beside them."""
+    sets = locate(config.data, config.cache_dir, config, config.encoding)
+    packed = []
     with filled_whole(config.out, last=PACK_RECORD) as folder:
         for split, some in {"train": sets.train, "val": sets.val, "test": sets.test}.items():
             for pairs in some:

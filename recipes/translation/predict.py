@@ -23,12 +23,17 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
+    """Scores the model saved in `folder` on one table, or on a folder's validation and test sets."""
     config = replace(config, data=on_disk(config.data, config.cache_dir))
     directions = config.directions(Card.load(folder).directions)
     # A lone table counts as training data, but here it is what is to be scored.
     named = config.val_files or config.test_files
     splits = ("train",) if config.data.is_file() and not named else ("val", "test")
-    sets = [pairs for split in splits for pairs in find_sets(config.data, split, directions, config)]
+    sets = [
+        pairs
+        for split in splits
+        for pairs in find_sets(config.data, split, directions, config, config.encoding)
+    ]
     if not sets:
         raise InputError(
             f"{config.data} has no val or test files. Name some with --test-files SOURCE TARGET."
@@ -39,6 +44,7 @@ def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
 
 
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
+    """Translates each line of a text file, into as many lines or into a table."""
     card = Card.load(folder)
     directions = config.directions(card.directions)
     if len({card.prefix(direction) for direction in directions}) > 1:
@@ -47,7 +53,7 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
         raise InputError(
             f"{config.input} is a table, but --input takes a text file with a source on each line"
         )
-    lines = list(read_lines(config.input))
+    lines = list(read_lines(config.input, config.encoding))
     found = translate(_load(folder, config, world), lines, directions[0], config, world)
     if found and config.output.suffix.lower() in (".jsonl", ".csv", ".tsv"):
         rows = [{"source": line, "prediction": guess} for line, guess in zip(lines, found, strict=True)]

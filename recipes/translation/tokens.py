@@ -22,12 +22,13 @@ from recipes.translation.formats.pairs import PairSet
 log = logging.getLogger(__name__)
 
 IGNORED = -100
+"""The label of padding, which is the default `ignore_index` of cross-entropy."""
 _CHUNK = 2000
 
 
 @dataclass(frozen=True)
 class Cleaning:
-    """Lengths count a text's own subwords, without the prefix and the end token."""
+    """The length filters for training pairs. Lengths count subwords, without the prefix and end token."""
 
     min_length: int
     max_length: int
@@ -39,6 +40,7 @@ class Cleaning:
         return cls(config.min_length, max_length, config.max_difference, config.max_ratio)
 
     def broken_rule(self, source: int, target: int) -> str | None:
+        """The flag that drops a pair of these lengths, or None if it is kept."""
         short, long = sorted((source, target))
         if short < self.min_length:
             return f"--min-length {self.min_length}"
@@ -52,7 +54,7 @@ class Cleaning:
 
 
 def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning, folder: Path) -> None:
-    """Sources and targets take turns in one file, so that one pass writes both."""
+    """Tokenises and filters a set into `folder`. Sources and targets alternate, so one pass writes both."""
     counts: Counter[str] = Counter()
     added = len(tokenizer(prefix.rstrip()).input_ids), len(tokenizer(text_target="").input_ids)
     unknown, with_unknown = tokenizer.unk_token_id, 0
@@ -81,6 +83,8 @@ def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning
 
 
 class TokenPairs:
+    """A dataset of (source ids, target ids), memory-mapped from what `write_tokens` wrote."""
+
     def __init__(self, folder: Path) -> None:
         self.name, self.ids = folder.name, Ragged(folder / "ids")
         self.counts: dict[str, int] = json.loads((folder / "counts.json").read_text())
@@ -94,7 +98,7 @@ class TokenPairs:
 
 
 def mapped_lengths(parts: Sequence[TokenPairs], cache_dir: Path | None) -> NDArray[np.int64]:
-    """Each pair's two, from a file that all ranks of a machine share."""
+    """Each pair's source and target length, from a file that all ranks of a machine map."""
 
     def build(folder: Path) -> None:
         with (folder / "lengths").open("wb") as file:
@@ -107,6 +111,8 @@ def mapped_lengths(parts: Sequence[TokenPairs], cache_dir: Path | None) -> NDArr
 
 @dataclass(frozen=True)
 class Collator:
+    """Pads pairs into the model's inputs. `real` lists the flat positions of labels that aren't padding."""
+
     pad: int
 
     def __call__(self, rows: Sequence[tuple[Any, Any]]) -> dict[str, Tensor]:
@@ -115,7 +121,7 @@ class Collator:
             "input_ids": sources.masked_fill(sources == IGNORED, self.pad),
             "attention_mask": (sources != IGNORED).long(),
             "labels": labels,
-            # Found here, since on a GPU it would mean a wait.
+            # Found here, since nonzero() on a GPU would make the host wait for it.
             "real": (labels.flatten() != IGNORED).nonzero()[:, 0],
         }
 

@@ -257,3 +257,10 @@ def test_a_folder_without_training_data_says_what_it_has(tmp_path, load):
     write_csv(tmp_path / "test.csv", colour_rows(9))
     with pytest.raises(InputError, match=r"no train file among test.csv.*--data"):
         load(tmp_path)
+
+
+def test_the_encoding_reaches_every_set_and_the_caches_key(load, tmp_path):
+    for name in ("train.csv", "dev.csv"):
+        (tmp_path / name).write_bytes("text,label\na b,dzień\nc d,noc\n".encode("mac_latin2"))
+    assert labels_of(load(tmp_path, "--encoding", "mac_latin2")) == ["dzień", "noc"]
+    assert labels_of(load(tmp_path, "--encoding", "cp1252")) == ["dzieÄ", "noc"]

@@ -55,6 +55,14 @@ def test_a_variant_gives_the_clean_files_rows(tmp_path, name):
     assert (read.columns, read.rows) == (["text", "label"], ROWS)
 
 
+def test_a_code_page_is_detected_or_given(tmp_path):
+    content = "text,label\nлишь шли,1\n"
+    assert table(tmp_path, "a.csv", content.encode("cp1251")).rows == [["лишь шли", "1"]]
+    assert table(tmp_path, "a.csv", content.encode("cp866"), encoding="cp866").rows == [["лишь шли", "1"]]
+    with pytest.raises(InputError, match=r"a\.csv, line 2: .*another encoding"):
+        table(tmp_path, "a.csv", content.encode("cp1251"), encoding="utf-8")
+
+
 def test_parquet(tmp_path):
     pq.write_table(pa.table({"Text": ["a", "NA"], "label": [[1, 2], []]}), tmp_path / "data.parquet")
     read = read_table(tmp_path / "data.parquet")
@@ -114,7 +122,6 @@ def test_a_doubtful_header_is_for_the_user_to_decide(tmp_path):
         ("a.csv", CLEAN + "alone\n", "line 7: 1 cells, not 2"),
         ("a.csv", CLEAN + '"never closed,1\nmore,0\n', "line 7: .*must end with one"),
         ("a.csv", CLEAN.encode() + b"\xff,1\n", "line 7: byte 0xff is not valid UTF-8"),
-        ("a.csv", "text,label\nлишь шли,1\n".encode("cp1251"), "line 2: .*another encoding"),
         ("a.csv", b"PK\x03\x04rest", "workbook"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),

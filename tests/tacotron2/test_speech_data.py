@@ -205,3 +205,11 @@ def test_ljspeech():
     assert len(recordings) == 85 and len(read_sound(recordings[0].path, 22_050)) == 212_893
     for line in (SHARED / "tts/ljspeech-transcripts/metadata.csv").read_text().splitlines():
         assert set(normalised(line.split("|")[2], "english")) <= set(english.ALPHABET), line
+
+
+def test_the_encoding_reaches_both_lists(tmp_path):
+    first, second, *_ = sorted(write_voices(tmp_path).rglob("*.wav"))
+    (tmp_path / "train.txt").write_bytes(f"{first}|dzień\n".encode("mac_latin2"))
+    (tmp_path / "val.txt").write_bytes(f"{second}|nień\n".encode("mac_latin2"))
+    _, train, val = corpus(tmp_path, "--text", "plain", "--encoding", "mac_latin2")
+    assert [text for _, text in train.labels + val.labels] == ["dzień", "nień"]

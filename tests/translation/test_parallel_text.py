@@ -208,3 +208,20 @@ def test_the_real_corpora_have_their_known_sizes():
     assert "\t" in multi30k["train"][7365][1]
     wmt = found(SHARED / "translation/wmt-ende-10k", "src", "tgt")
     assert (len(wmt["train"]), len(wmt["val"]), wmt["train"][4][0]) == (10_000, 50, "")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.en": "day\n", "train.pl": "dzień\n"},
+        {"train.tsv": "en\tpl\nday\tdzień\n"},
+        {"train.jsonl": '{"en": "day", "pl": "dzień"}\n'},
+    ],
+)
+def test_the_encoding_reaches_every_layout_and_the_caches_key(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.encode("mac_latin2"))
+    [right] = data.locate(tmp_path, None, Files(src="en", tgt="pl"), "mac_latin2").train
+    [wrong] = data.locate(tmp_path, None, Files(src="en", tgt="pl"), "cp1252").train
+    assert list(right) == [("day", "dzień")]
+    assert data.summarise(right, None) != data.summarise(wrong, None)

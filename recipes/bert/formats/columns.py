@@ -1,5 +1,6 @@
 """Finds a table's text and label columns where they are obvious, as in all nine GLUE tasks."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from common.files.header import column_name, is_number
 from common.files.tables import Table
 from common.runtime.errors import InputError
 from recipes.bert.config import LabelOptions, TextOptions
+from recipes.bert.formats.glue import is_cola, is_mrpc
 
 _PAIRS = (
     ("sentence1", "sentence2"),  # MNLI, RTE, STS-B, WNLI
@@ -38,12 +40,15 @@ _TEXT_FLAGS = "Name them with --text-column, and for pairs --pair-column."
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of a table's one or two text columns, and of its label columns."""
+
     texts: list[str]
     labels: list[str]
     width: int | None = None
     """Of a table without a header. Its column numbers hold only for another such table."""
 
     def fit(self, table: Table) -> bool:
+        """Whether another table has these text columns too."""
         if self.width:
             return not table.has_header and len(table.columns) == self.width
         return all(name in table.columns for name in self.texts)
@@ -51,25 +56,11 @@ class Columns:
 
 def known_names(options: TextOptions, trained: Columns | None) -> set[str]:
     """The names by which a header is recognised."""
-    given = [
-        options.text_column,
-        options.pair_column,
-        *(getattr(options, "label_column", None) or "").split(","),
-    ]
+    label_columns = options.label_column if isinstance(options, LabelOptions) else None
+    given = [options.text_column, options.pair_column, *(label_columns or "").split(",")]
     given += trained.texts + trained.labels if trained else []
     usual = {name for group in (*_PAIRS, *_TEXTS, *_LABELS, _IDS) for name in group}
     return usual | {name for name in given if name and not name.isdecimal()}
-
-
-def is_cola(table: Table) -> bool:
-    """CoLA has no header: source, label, the linguist's mark, sentence."""
-    if table.has_header or len(table.columns) != 4:
-        return False
-    return all(label in ("0", "1") and not mark.strip("*?#% ") for _, label, mark, _ in table.rows[:100])
-
-
-def is_qqp(table: Table) -> bool:
-    return table.columns == ["id", "qid1", "qid2", "question1", "question2", "is_duplicate"]
 
 
 def find_columns(table: Table, options: TextOptions, trained: Columns | None = None) -> Columns:
@@ -77,6 +68,7 @@ def find_columns(table: Table, options: TextOptions, trained: Columns | None = N
 
     Only the training table must have labels.
     """
+    # A dev or test table usually has the training table's columns, and then needs no guessing.
     alike = trained if trained and trained.fit(table) else None
     labels = _given_labels(table, options)
     if not labels and alike and all(name in table.columns for name in alike.labels):
@@ -111,14 +103,16 @@ def _given_labels(table: Table, options: TextOptions) -> list[str]:
 
 
 def _named(table: Table, column: str) -> str:
-    name = table.columns[index := table.index(column)]
+    """The column's name, or its number if another column has the same name."""
+    index = table.index(column)
+    name = table.columns[index]
     return name if table.columns.count(name) == 1 else str(index + 1)
 
 
 def _labels_by_name(table: Table) -> list[str]:
     if is_cola(table):
         return ["2"]
-    if {"quality", "#1_string"} <= set(table.columns):
+    if is_mrpc(table):
         return ["quality"]
     return _first_group(table, _LABELS, [], "label", "Name it with --label-column.")
 
@@ -141,6 +135,7 @@ def _find_texts(table: Table, labels: list[str]) -> list[str]:
 
 
 def _labels_by_look(table: Table, texts: list[str], required: bool) -> list[str]:
+    """The one column that is neither a text nor an id, or several that hold only 0 and 1."""
     others = [name for name in table.columns if name not in texts and not _is_id(name, _sample(table, name))]
     if len(others) == 1 or (others and all(set(_sample(table, name)) <= {"0", "1"} for name in others)):
         return others
@@ -154,6 +149,7 @@ def _labels_by_look(table: Table, texts: list[str], required: bool) -> list[str]
 def _first_group(
     table: Table, groups: tuple[tuple[str, ...], ...], taken: list[str], what: str, hint: str
 ) -> list[str]:
+    """The one column that is named in the earliest group with a match, leaving out those `taken`."""
     for group in groups:
         found = [name for name in table.columns if name in group and name not in taken]
         if len(found) > 1:
@@ -164,12 +160,15 @@ def _first_group(
 
 
 def _sample(table: Table, column: str) -> list[str]:
+    """Filled cells from all over a column, as text."""
     index = table.index(column)
-    cells: list[Any] = [row[index] for row in table.rows[:: -(-len(table.rows) // _SAMPLE_ROWS)]]
+    stride = math.ceil(len(table.rows) / _SAMPLE_ROWS)
+    cells: list[Any] = [row[index] for row in table.rows[::stride]]
     return [text for cell in cells if cell is not None and (text := str(cell).strip())]
 
 
 def _is_prose(cells: list[str]) -> bool:
+    """Whether most cells differ, and most have several words."""
     # Chinese and Japanese are written without spaces.
     worded = sum(" " in cell or not cell.isascii() for cell in cells)
     return 2 * len(set(cells)) > len(cells) and 2 * worded > len(cells)

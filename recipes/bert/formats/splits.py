@@ -1,15 +1,11 @@
-"""Finds the train, dev and test files in a folder, or holds rows out where there are none."""
+"""Finds the train, dev and test files in a folder."""
 
 import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from common.data import Purpose, key
-from common.data.order import keys
+from common.files.splits import split_named
 from common.files.tables import table_format
 from common.runtime.errors import InputError
 
@@ -18,30 +14,29 @@ log = logging.getLogger(__name__)
 Sets = dict[str, list[Path]]
 """Each set's shards, by the set's name."""
 
-_ROLES = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
-    ("dev", "val", "valid", "validation"), "dev"
-)
-
 
 @dataclass(frozen=True)
 class Splits:
+    """The files of a data set. There may be several dev and test sets, as in MNLI."""
+
     train: list[Path]
     dev: Sets
     test: Sets
 
 
 def find_splits(data: Path) -> Splits:
-    """A file on its own is the training data."""
+    """Sorts a folder's tables into splits by their names. A file on its own is the training data."""
     if not data.exists():
         raise InputError(f"--data {data} does not exist")
     if not data.is_dir():
         return Splits([data], {}, {})
-    found: dict[str, Sets] = {"train": {}, "dev": {}, "test": {}}
+    found: dict[str, Sets] = {"train": {}, "val": {}, "test": {}}
     for path in _tables_in(data):
+        # Without its ending, and without a shard's number as in train-00000-of-00002.parquet.
         name = re.sub(r"(-\d+-of-\d+[^.]*)?\.\w+(\.gz)?$", "", path.name.lower())
-        roles = {_ROLES[word] for word in re.split(r"[\W_]+", name) if word in _ROLES}
-        if len(roles) == 1:
-            shards = found[roles.pop()].setdefault(name, [])
+        splits = {split for word in re.split(r"[\W_]+", name) if (split := split_named(word))}
+        if len(splits) == 1:  # train_test.csv is neither.
+            shards = found[splits.pop()].setdefault(name, [])
             if shards and "-of-" not in path.name:
                 raise InputError(f"{data} has both {shards[0].name} and {path.name}; keep one")
             shards.append(path)
@@ -52,6 +47,7 @@ def find_splits(data: Path) -> Splits:
 
 
 def explain_missing(data: Path, wanted: str) -> InputError:
+    """The error for a folder that lacks the `wanted` split, which says what it has instead."""
     if tables := _tables_in(data):
         return InputError(
             f"{data} has no {wanted} file among {', '.join(path.name for path in tables[:8])}."
@@ -69,22 +65,7 @@ def _tables_in(folder: Path) -> list[Path]:
 
 def _plainly_named(sets: Sets) -> Sets:
     """Beside dev.tsv, a file such as MRPC's dev_ids.tsv is something else."""
-    plain = {name: shards for name, shards in sets.items() if name in _ROLES}
+    plain = {name: shards for name, shards in sets.items() if split_named(name)}
     if plain and (others := [shards[0].name for name, shards in sets.items() if name not in plain]):
         log.info("not using %s", ", ".join(others))
     return plain or sets
-
-
-def hold_out(targets: NDArray[np.number], share: float, seed: int) -> NDArray[np.bool_]:
-    """Marks evenly spaced rows of the data sorted by label, which stratifies any kind of label."""
-    chance = keys(key(seed, Purpose.SPLIT), np.arange(len(targets)))
-    order = np.lexsort([chance, *targets.reshape(len(targets), -1).T])
-    if targets.dtype.kind == "i":
-        # A class's only row is of more use in training.
-        order = order[np.bincount(targets.astype(np.int64))[targets[order].astype(np.int64)] > 1]
-    count = min(max(1, round(share * len(targets))), len(order) // 2)
-    if not count:
-        raise InputError(f"{len(targets)} rows are too few to hold some out; add rows, or a dev file")
-    held = np.zeros(len(targets), dtype=bool)
-    held[order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]] = True
-    return held

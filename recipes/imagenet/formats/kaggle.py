@@ -13,21 +13,24 @@ _PATH_TO_IMAGES = ("ILSVRC", "Data", "CLS-LOC")
 
 
 def images_folder(root: Path) -> Path:
-    """`root` may be any folder on the way down to train/ and val/."""
+    """The folder with train/ and val/, given any on the way down to it. Else `root` itself."""
     below = (root.joinpath(*_PATH_TO_IMAGES[depth:]) for depth in range(len(_PATH_TO_IMAGES)))
     return next((folder for folder in below if folder.is_dir()), root)
 
 
 def solution_for(folder: Path) -> Path | None:
+    """The table with the labels of a validation folder, if a folder above it has one."""
     if not folder.name.lower().startswith("val"):
         return None
     above = folder.absolute().parents[: len(_PATH_TO_IMAGES) + 1]
     return next((path for parent in above for path in sorted(parent.glob("LOC_val_solution.csv*"))), None)
 
 
-def read_solution(path: Path, index: Index) -> tuple[list[str], NDArray[np.int64]]:
-    """The classes' names, and which of them each image has."""
-    table = read_table(path, ["ImageId", "PredictionString"])
+def read_solution(
+    path: Path, index: Index, encoding: str | None = None
+) -> tuple[list[str], NDArray[np.int64]]:
+    """The sorted class names, and for each image of `index` the position of its class among them."""
+    table = read_table(path, ["ImageId", "PredictionString"], encoding=encoding)
     columns = ("ImageId", "PredictionString") if table.has_header else ("1", "2")
     classes: dict[str, str] = {}
     for row, (image, boxes) in enumerate(zip(*map(table.column, columns), strict=True)):

@@ -7,13 +7,14 @@ from torchvision import datasets
 
 from common.data import build_once
 from common.files.cache import cached
-from common.files.digest import digest_file
 from common.files.downloads import downloaded
+from common.files.source import digest_source
 from common.runtime.errors import InputError, suggest
 from recipes.imagenet.demo import demo_folder
 
 
 def folder_for(data: Path | None, cache_dir: Path | None) -> Path:
+    """The folder that `--data` stands for. A named data set is downloaded on first use."""
     if data is None:
         return demo_folder(cache_dir)
     if data.is_dir():
@@ -55,4 +56,4 @@ def _cifar10(cache_dir: Path | None) -> Path:
             for row, (image, label) in enumerate(pictures):
                 image.save(folder / split / pictures.classes[label] / f"{row:05d}.png")
 
-    return cached(cache_dir, "cifar10", [datasets.CIFAR10.tgz_md5, digest_file(Path(__file__))], write_pngs)
+    return cached(cache_dir, "cifar10", [datasets.CIFAR10.tgz_md5, digest_source(__name__)], write_pngs)

@@ -12,13 +12,13 @@ from recipes.translation.config import Direction
 
 
 def language_of(word: str) -> str | None:
-    """Its two-letter code. Rarer languages are left out, since their codes spell words such as new."""
+    """A language's two-letter code. Rarer languages are left out, since their codes spell words like new."""
     return _codes().get(word.casefold())
 
 
 @cache
 def spellings(language: str) -> frozenset[str]:
-    """A variety such as pt-BR has no others, so that it is never taken for pt-PT."""
+    """A language's codes and names. A variety such as pt-BR has no others, so it is never taken for pt-PT."""
     own = {language.casefold(), column_name(language), column_name(language).replace("_", "-")}
     if code := language_of(language):
         own |= {word for word, other in _codes().items() if other == code}
@@ -28,23 +28,24 @@ def spellings(language: str) -> frozenset[str]:
 
 
 def names_pair(name: str, direction: Direction) -> bool:
-    """As train.de-en.tsv, train.deen.tsv and train_german_to_english.tsv do."""
+    """Whether a file's name states this direction, as train.de-en.tsv and german_to_english.tsv do."""
     first, second = ("|".join(map(re.escape, spellings(language))) for language in direction)
     return bool(re.search(rf"(?<![a-z])({first})([-_.2]|[-_]to[-_])?({second})(?![a-z])", name.casefold()))
 
 
 def bare(column: str) -> str:
-    """`target` of Target text."""
+    """A column's name without `text` or `sentence` around it: Target text gives target."""
     return re.sub(r"^(text|sentence)_|_(text|sentence)$", "", column_name(column))
 
 
 def columns_of(names: tuple[str, ...], direction: Direction) -> tuple[str, str] | None:
-    """The source's and the target's, if each has just one."""
+    """The source's and the target's column, if exactly one is named for each language."""
     source, target = (_columns(names, language) for language in direction)
     return (source[0], target[0]) if len(source) == len(target) == 1 and source != target else None
 
 
 def count_languages(names: Iterable[str]) -> int:
+    """How many different languages these column names name."""
     return len({language_of(_without_variety(bare(name))) for name in names} - {None})
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from common.data import TarShards
 from common.files.digest import digest_files
-from common.files.header import TITLE_ROWS
+from common.files.header import TITLE_ROWS, count_titles
 from common.files.lines import delimited_rows, read_lines
 from common.files.tables import table_format
+from common.files.text import encoding_key
 from common.runtime.errors import InputError
 from recipes.translation.config import Direction
 from recipes.translation.formats.languages import bare, columns_of, count_languages, names_pair
@@ -26,42 +27,49 @@ _NEUTRAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
 
 @dataclass(frozen=True)
 class PairSet:
+    """One set of parallel text. Iterating over it reads (source, target) pairs from its files."""
+
     name: str
     direction: Direction
     paths: tuple[Path, ...]
     """A source and a target file, or one table, or a folder of shards."""
     among_several: bool = False
     """With other directions in the run, a table must say which languages it holds."""
+    encoding: str | None = None
+    """That of the text files. None detects it for each."""
 
     def __iter__(self) -> Iterator[Pair]:
         path = self.paths[0]
         if len(self.paths) == 2:
-            pairs = _aligned(*self.paths)
+            pairs = _aligned(path, self.paths[1], self.encoding)
         elif path.is_dir():
             pairs = _from_shards(path, self.direction)
+        elif table_format(path) == "tsv":
+            pairs = _from_tsv(path, self.direction, self.among_several, self.encoding)
         else:
-            pairs = (_from_tsv if table_format(path) == "tsv" else _from_json)(
-                path, self.direction, self.among_several
-            )
+            pairs = _from_json(path, self.direction, self.among_several, self.encoding)
         return ((source.strip(), target.strip()) for source, target in pairs)
 
     def files_digest(self) -> list[str]:
-        """A table's name may say which column is which."""
+        """For a cache's key: all that decides which pairs the files give."""
         path = self.paths[0]
-        return [_shards(path).fingerprint if path.is_dir() else digest_files(self.paths), path.name]
+        content = _shards(path).fingerprint if path.is_dir() else digest_files(self.paths)
+        # A table's name may say which column is which.
+        return [content, path.name, encoding_key(self.encoding)]
 
 
 def is_table(path: Path) -> bool:
+    """Whether the file's name says that it holds both languages: TSV or JSON Lines."""
     return table_format(path) in ("tsv", "json")
 
 
-def _aligned(first: Path, second: Path) -> Iterator[Pair]:
-    pairs = zip_longest(read_lines(first), read_lines(second))
+def _aligned(first: Path, second: Path, encoding: str | None) -> Iterator[Pair]:
+    pairs = zip_longest(read_lines(first, encoding), read_lines(second, encoding))
     for both, (source, target) in enumerate(pairs):
         if source is None or target is None:
-            has_text = Counter(
-                bool((one or other or "").strip()) for one, other in chain([(source, target)], pairs)
-            )
+            # The longer file is read to its end, so that the message can give both counts.
+            extra_lines = (one or other or "" for one, other in chain([(source, target)], pairs))
+            has_text = Counter(bool(line.strip()) for line in extra_lines)
             longer = both + has_text.total()
             counts = (both, longer) if source is None else (longer, both)
             cause = "" if has_text[True] else ". The extra lines at the end are blank."
@@ -83,7 +91,7 @@ def _keys(names: tuple[str, ...], direction: Direction, path: Path, must_say: bo
 
 
 def _is_reversed(path: Path, direction: Direction, must_say: bool) -> bool:
-    """For columns that don't name their languages."""
+    """Whether the file's name puts the target first, for columns that don't name their languages."""
     if names_pair(path.name, direction[::-1]):
         return True
     if must_say and not names_pair(path.name, direction):
@@ -94,8 +102,8 @@ def _is_reversed(path: Path, direction: Direction, must_say: bool) -> bool:
     return False
 
 
-def _from_json(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair]:
-    for number, line in enumerate(read_lines(path), 1):
+def _from_json(path: Path, direction: Direction, must_say: bool, encoding: str | None) -> Iterator[Pair]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
             try:
                 record = json.loads(line)
@@ -106,7 +114,7 @@ def _from_json(path: Path, direction: Direction, must_say: bool) -> Iterator[Pai
 
 def _from_record(record: Any, direction: Direction, path: Path, where: str, must_say: bool = False) -> Pair:
     if isinstance(record, dict) and isinstance(record.get("translation"), dict):
-        record = record["translation"]
+        record = record["translation"]  # As in the WMT sets on the Hugging Face hub.
     keys = _keys(tuple(record), direction, path, must_say) if isinstance(record, dict) else None
     if not keys or not all(isinstance(record[key], str) for key in keys):
         raise InputError(f"{path}, {where}: expected texts under {direction[0]!r} and {direction[1]!r}")
@@ -116,14 +124,16 @@ def _from_record(record: Any, direction: Direction, path: Path, where: str, must
     return source, target
 
 
-def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair]:
-    rows = ((number, cells) for number, cells in delimited_rows(path, "\t") if "".join(cells).strip())
+def _from_tsv(path: Path, direction: Direction, must_say: bool, encoding: str | None) -> Iterator[Pair]:
+    all_rows = delimited_rows(path, "\t", encoding)
+    rows = ((number, cells) for number, cells in all_rows if "".join(cells).strip())
     top = list(islice(rows, TITLE_ROWS))
-    # A title may stand above the header, and fills one cell.
-    first = next((place for place, (_, cells) in enumerate(top) if sum(map(bool, cells)) > 1), 0)
+    first = count_titles([cells for _, cells in top])
     number, names = top[first] if top else (0, [])
     if keys := _keys(tuple(names), direction, path, must_say):
-        columns, width, top = [names.index(key) for key in keys], len(names), top[first + 1 :]
+        columns = [names.index(key) for key in keys]
+        width = len(names)
+        top = top[first + 1 :]
     elif _keys(tuple(name.strip('"') for name in names), direction, path, must_say):
         raise InputError(
             f"{path}, line {number}: the header is quoted, but the rows don't follow one rule of quoting."
@@ -132,8 +142,9 @@ def _from_tsv(path: Path, direction: Direction, must_say: bool) -> Iterator[Pair
     # Two languages' names are no pair, since neither translates the other.
     elif count_languages(names) > 1 or set(map(bare, names)) & set(map(bare, direction)):
         raise InputError(f"{path}, line {number}: the header {names} lacks {' or '.join(direction)}")
-    else:
-        columns, width = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1], 2
+    else:  # There is no header.
+        columns = [1, 0] if _is_reversed(path, direction, must_say) else [0, 1]
+        width = 2
     for number, cells in chain(top, rows):
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(

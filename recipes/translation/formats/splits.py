@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
+from common.files.splits import split_named
 from common.files.tables import table_format
 from common.runtime.errors import InputError
 from common.runtime.runs import read_typed_record
@@ -17,15 +18,14 @@ from recipes.translation.formats.pairs import PairSet, is_table
 log = logging.getLogger(__name__)
 
 PACK_RECORD = "pairs.json"
-_SPLITS = {
-    "train": r"train(ing)?\d*",
-    "val": r"(val|valid|validation|(news)?dev)\d*",
-    "test": r"(news|dev)?te?st\w*",
-}
+# The names of WMT, IWSLT and FLORES: newsdev2016, newstest2014, tst2013, devtest.
+_MORE_SPLIT_NAMES = {"val": "newsdev", "test": r"(news|dev)?te?st\w*"}
 
 
 @dataclass(frozen=True)
 class PackedSet:
+    """One set in a folder of shards."""
+
     split: str
     name: str
     direction: Direction
@@ -40,11 +40,22 @@ class Packed:
 
 
 def packed_directions(data: Path) -> list[Direction]:
+    """The language pairs in a folder that `samestep pack` wrote. Empty for any other folder."""
     return list(dict.fromkeys(packed.direction for packed in _packed_sets(data)))
 
 
-def find_sets(data: Path, split: str, directions: list[Direction], files: ScoredFiles) -> list[PairSet]:
-    """`split` is train, val or test. With several directions, a set's name ends in its own."""
+def find_sets(
+    data: Path, split: str, directions: list[Direction], files: ScoredFiles, encoding: str | None = None
+) -> list[PairSet]:
+    """The sets of one split, for each (source, target) direction. Nothing is read yet.
+
+    Args:
+        data: A folder of text files or of shards, or one table, which counts as training data.
+        split: "train", "val" or "test".
+        directions: With several, each set's name ends in its own, as in val.en-de.
+        files: Flags such as --val-files, which take the place of searching the folder.
+        encoding: That of the text files. None detects it.
+    """
     if not data.exists():
         raise InputError(f"{data} does not exist")
     if named := getattr(files, f"{split}_files"):
@@ -64,14 +75,16 @@ def find_sets(data: Path, split: str, directions: list[Direction], files: Scored
             replace(found, name=f"{found.name}.{'-'.join(found.direction)}", among_several=True)
             for found in sets
         ]
-    return sets
+    return [replace(found, encoding=encoding) for found in sets]
 
 
 def _named(folder: Path, names: Sequence[str], directions: list[Direction], split: str) -> Iterator[PairSet]:
+    """The sets that a flag lists: each is one table, or a source file and then a target file."""
     paths = [folder / name if (folder / name).exists() else Path(name) for name in names]
     number = 0
     while paths:
-        count, number = 1 if is_table(paths[0]) else 2, number + 1
+        number += 1
+        count = 1 if is_table(paths[0]) else 2
         group, paths = tuple(paths[:count]), paths[count:]
         if absent := [path for path in group if not path.is_file()]:
             raise InputError(f"--{split}-files: there is no file {absent[0]}, in {folder} or here")
@@ -84,7 +97,8 @@ def _named(folder: Path, names: Sequence[str], directions: list[Direction], spli
         for direction in directions:
             # Swapping the languages reverses the direction here too, where the names show it.
             swapped = count == 2 and all(map(_without, map(_stem, group), direction[::-1]))
-            yield PairSet(split + str(number) * (number > 1), direction, group[::-1] if swapped else group)
+            name = split if number == 1 else f"{split}{number}"
+            yield PairSet(name, direction, group[::-1] if swapped else group)
 
 
 def _in_folder(folder: Path, listed: list[Path], split: str, direction: Direction) -> Iterator[PairSet]:
@@ -96,14 +110,14 @@ def _in_folder(folder: Path, listed: list[Path], split: str, direction: Directio
             yield PairSet(packed.name, direction, (folder / Path(packed.folder).name,))
         return
     paths = [path for path in listed if _may_hold(path, direction)]
-    sources, targets = (_by_name([p for p in paths if not is_table(p)], language) for language in direction)
-    for name in sources | targets:
+    aligned = [path for path in paths if not is_table(path)]
+    sources, targets = (_by_name(aligned, language) for language in direction)
+    for name, path in (sources | targets).items():
         if name in sources and name in targets:
             yield PairSet(name, direction, (sources[name], targets[name]))
-        elif not any(
-            name == _stem(other).rpartition(".")[0] for other in set(paths) - {(sources | targets)[name]}
-        ):
-            raise InputError(f"{(sources | targets)[name]} has no file of the other language beside it")
+        # With a file of a third language beside it, this set just isn't of this direction.
+        elif not any(name == _stem(other).rpartition(".")[0] for other in paths if other != path):
+            raise InputError(f"{path} has no file of the other language beside it")
     for name, path in _by_name([path for path in paths if is_table(path)], None).items():
         if name in sources and name in targets:
             raise InputError(f"{folder} has {name} both as {path.name} and as {sources[name].name}; keep one")
@@ -128,6 +142,7 @@ def _packed_sets(folder: Path) -> list[PackedSet]:
 
 
 def _by_name(paths: list[Path], language: str | None) -> dict[str, Path]:
+    """Files by the name of their set. With a `language`, only that language's files."""
     found: dict[str, Path] = {}
     for path in paths:
         name = _without(_stem(path), language) if language else _stem(path)
@@ -169,6 +184,8 @@ def _words(path: Path) -> list[str]:
 
 
 def _split_of(path: Path) -> str | None:
-    return next(
-        (split for word in _words(path) for split, form in _SPLITS.items() if re.fullmatch(form, word)), None
-    )
+    for word in _words(path):
+        without_year = re.sub(r"\d+$", "", word)
+        if split := split_named(without_year, _MORE_SPLIT_NAMES):
+            return split
+    return None
