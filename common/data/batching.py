@@ -1,4 +1,9 @@
-"""Cuts a step into micro-batches, of like length inside and like cost between."""
+"""Cuts a step's global batch into micro-batches, each of which is one forward and backward pass.
+
+Rank r takes micro-batches r, r + world_size, and so on, and accumulates their gradients. Rows of similar
+length go together, so that there is little padding. And all micro-batches cost about the same, since a step
+lasts as long as its slowest rank. The cost of a micro-batch is its number of tokens once padded.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -7,6 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from .checks import ceil_div
 from .drawing import Draws
 from .order import Indices
 from .stretch import length_order
@@ -14,12 +20,19 @@ from .stretch import length_order
 
 @dataclass(frozen=True, eq=False)
 class Cutter:
-    """Cuts steps into `micro_batches` parts, or fewer where a step has too few rows for that.
+    """Cuts steps into micro-batches.
 
-    With `micro_batches` given, the cut depends on nothing else, so it is the same on any hardware.
-    Otherwise the count is the smallest multiple of `world_size` that keeps each part within
-    `device_batch` rows and `device_tokens` padded tokens. Where a row has several `lengths`, the longest
-    counts towards that limit, and their sum towards the cost.
+    Args:
+        lengths: A length, or several, for each row of the dataset. Of several, the longest counts towards
+            `device_tokens`, and their sum towards the cost. Without lengths, all rows cost the same.
+        micro_batches: A fixed number of micro-batches for each step. The cut then ignores the next three
+            arguments, so it is the same on any hardware. By default, the number is the smallest multiple of
+            `world_size` that keeps within the two limits.
+        world_size: The number of ranks.
+        device_batch: The most rows in a micro-batch.
+        device_tokens: The most tokens in a micro-batch, padding included.
+        min_rows: The fewest rows in a micro-batch. A step that is too small gets fewer micro-batches.
+        interleaved: Deals out rows without lengths like cards, so that a row's repeats are separated.
     """
 
     lengths: Indices | None = None
@@ -29,38 +42,46 @@ class Cutter:
     device_tokens: int | None = None
     min_rows: int = 1
     interleaved: bool = False
-    """Deals out rows without lengths in turn, so that a row's repeats go to different parts."""
 
     def cut(self, step: Draws) -> list[Draws]:
-        sides = (
-            None if self.lengths is None else np.maximum(self.lengths[step.rows].reshape(len(step), -1), 1)
-        )
-        count = min(
-            self.micro_batches or self._count_that_fits(step, sides), max(1, len(step) // self.min_rows)
-        )
+        """The step's micro-batches, which together hold each of its draws once."""
+        sides = None
+        if self.lengths is not None:
+            # Even an empty row takes a place in the batch.
+            sides = np.maximum(self.lengths[step.rows].reshape(len(step), -1), 1)
+        wanted = self.micro_batches or self._count_that_fits(step, sides)
+        count = min(wanted, max(1, len(step) // self.min_rows))
         if count == 1:
             return [step]
         if sides is None and self.interleaved:
             return [step[first::count] for first in range(count)]
         if sides is None:
             return [step[part] for part in np.array_split(np.arange(len(step)), count)]
+        # With the longest rows first, a micro-batch's first row says how far the others are padded.
         order = length_order(sides)[::-1]
         step = step[order]
         return [step[start:stop] for start, stop in pairwise(self._balanced_bounds(sides[order], count))]
 
     def _count_that_fits(self, step: Draws, sides: Indices | None) -> int:
-        needed = -(-len(step) // (self.device_batch or len(step)))
+        needed = ceil_div(len(step), self.device_batch or len(step))
         if self.device_tokens and sides is not None:
             places = np.arange(len(step))
             batches = fill_batches(
                 Draws(0, places, places), sides.max(axis=1), self.device_batch, self.device_tokens
             )
             needed = sum(1 for _ in batches)
-        return -(-needed // self.world_size) * self.world_size
+        # Rounding up gives every rank equally many, so that none waits idle.
+        return ceil_div(needed, self.world_size) * self.world_size
 
     def _balanced_bounds(self, sides: Indices, count: int) -> list[int]:
-        """Bounds of `count` runs of the rows, longest first, such that the costliest padded run is least."""
-        total, affordable = len(sides), _affordable_rows(sides)
+        """Where to cut rows, sorted longest first, into `count` parts so that the costliest is cheapest.
+
+        For a given cost it is easy to tell whether `count` parts suffice: fill each as far as that cost
+        allows. So a binary search finds the least cost that does.
+        """
+        total = len(sides)
+        affordable = _affordable_rows(sides)
+        # For each row, the most rows that the device limits allow in a part that begins with it.
         most = np.full(total, total if self.micro_batches else self.device_batch or total)
         if self.device_tokens and not self.micro_batches:
             most = np.minimum(most, self.device_tokens // sides.max(axis=1))
@@ -70,14 +91,21 @@ class Cutter:
             for later_parts in reversed(range(count)):
                 start = bounds[-1]
                 rows = max(self.min_rows, min(limits[start], affordable(start, cost)))
+                # Each of the later parts must still get its fewest rows.
                 bounds.append(min(start + rows, total - later_parts * self.min_rows))
             return bounds
 
         limits: list[int] = most.tolist()
-        low, high = int(sides.sum()) // count, int(sides.max(axis=0).sum()) * total
-        if bounds_within(high)[-1] < total:  # min_rows leaves too few parts for the limits, and wins.
+        # No cut is cheaper than equal parts without padding, or dearer than one part with all the rows.
+        widest_row = int(sides.max(axis=0).sum())
+        low = int(sides.sum()) // count
+        high = widest_row * total
+        if bounds_within(high)[-1] < total:
+            # min_rows leaves too few parts to keep the device limits, and it wins.
             limits = [total] * total
-        if bounds_within(even := high // total * -(-total // count))[-1] == total:
+        # Equally many rows in each part usually work, and that shortens the search.
+        even = widest_row * ceil_div(total, count)
+        if bounds_within(even)[-1] == total:
             high = even
         while low < high:
             middle = (low + high) // 2
@@ -93,9 +121,11 @@ def _affordable_rows(sides: Indices) -> Callable[[int, int], int]:
     if sides.shape[1] == 1:
         lengths: list[int] = sides[:, 0].tolist()
         return lambda start, cost: cost // lengths[start]
-    # Sorted rows come in runs of equal lengths, which are far fewer to walk through.
+    # With several sides, a later row may be longer on one of them, so the rows have to be walked through.
+    # Sorted rows come in runs of equal lengths, and there are far fewer runs than rows.
     firsts: list[int] = np.flatnonzero(np.append(True, np.diff(sides, axis=0).any(axis=1))).tolist()
-    runs, ends = sides[firsts].tolist(), [*firsts[1:], len(sides)]
+    runs = sides[firsts].tolist()
+    ends = [*firsts[1:], len(sides)]
 
     def affordable(start: int, cost: int) -> int:
         run = bisect_right(firsts, start) - 1
@@ -111,19 +141,33 @@ def _affordable_rows(sides: Indices) -> Callable[[int, int], int]:
 
 
 def cut_for_own_loop(step: Draws, sides: Indices | None, cutter: Cutter) -> list[Indices]:
-    """The places in the step of each part's rows, in whole rounds: DDP hangs unless every rank runs each.
+    """Cuts a step so that every rank gets equally many micro-batches, since plain DDP hangs otherwise.
 
-    `sides` are the lengths of the step's rows. Where the rows don't go round, the last parts are empty.
+    Args:
+        step: The step's draws.
+        sides: The lengths of the step's rows, if they are to be balanced.
+        cutter: The limits and the world size. Its own `lengths` are not used.
+
+    Returns:
+        Each micro-batch's indices into the step. Where there are too few rows, the last ones are empty.
     """
     places = np.arange(len(step))
     parts = [part.rows for part in replace(cutter, lengths=sides).cut(Draws(0, places, places))]
-    return parts + [places[:0]] * (-len(parts) % cutter.world_size)
+    missing = -len(parts) % cutter.world_size
+    return parts + [places[:0]] * missing
 
 
 def fill_batches(
     draws: Draws, lengths: Indices | None, max_rows: int | None, max_tokens: int | None
 ) -> Iterator[Draws]:
-    """The fewest batches within both limits, longest rows first. A row over `max_tokens` goes alone."""
+    """Packs draws into the fewest batches that keep both limits, longest rows first.
+
+    Args:
+        draws: What to pack.
+        lengths: A length for each row of the dataset. Without them, the order stays.
+        max_rows: The most rows in a batch.
+        max_tokens: The most tokens in a batch, padding included. A longer row gets a batch to itself.
+    """
     if lengths is not None:
         draws = draws[np.argsort(-lengths[draws.rows], kind="stable")]
     start = 0

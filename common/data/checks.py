@@ -1,4 +1,4 @@
-"""Checks of arguments that several interfaces take."""
+"""Checks of the arguments that several interfaces take, and two small helpers."""
 
 import hashlib
 from typing import Any
@@ -10,14 +10,17 @@ from .order import Indices
 
 
 def check_whole(least: int, **values: Any) -> None:
-    """Each value is None, or a whole number from `least` up."""
+    """Raises a ValueError that names the keyword, unless each value is None or an integer >= `least`."""
     for name, value in values.items():
         if value is not None and not (isinstance(value, int | np.integer) and value >= least):
             raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
 
 
 def checked_sides(lengths: ArrayLike, rows: int) -> Indices:
-    """A row of lengths for each row of data: one, or several such as a source's and a target's."""
+    """The lengths as an array of shape (rows, sides).
+
+    A "side" is one of the sequences in a row. A text to classify has one, and a translation pair has two.
+    """
     try:
         values = np.asarray(lengths)
     except ValueError:
@@ -38,7 +41,10 @@ def checked_lengths(lengths: ArrayLike, rows: int) -> Indices:
 
 
 def checked_weights(weights: ArrayLike, count: int, of: str = "row") -> NDArray[np.float64]:
-    """Scaled so that the largest is 1, which keeps their sum finite."""
+    """The `count` weights, scaled so that the largest is 1, which keeps their sum finite.
+
+    `of` says what is weighted, for error messages.
+    """
     values = np.asarray(weights, dtype=np.float64)
     if values.shape != (count,):
         raise ValueError(f"weights has shape {values.shape}, but there are {count} {of}s")
@@ -52,4 +58,10 @@ def checked_weights(weights: ArrayLike, count: int, of: str = "row") -> NDArray[
 
 
 def fingerprint(array: NDArray[Any] | None) -> str | None:
+    """A short hash that stands for an array in a saved state."""
     return None if array is None else hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:16]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divides and rounds up, without the rounding errors of a float."""
+    return -(-dividend // divisor)

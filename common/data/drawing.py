@@ -1,4 +1,9 @@
-"""Which row an epoch draws at each position. Every sampler and loader reads this one sequence."""
+"""The sampling order: which row of the dataset an epoch visits at each position.
+
+A "row" is an index into the dataset. A "draw" is one visit to a row, and its "position" is its number within
+the epoch. Rows and draws differ once there are weights or repeats, since a row can then be drawn twice. Every
+sampler and loader reads this one sequence.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .checks import check_whole, checked_weights, fingerprint
+from .checks import ceil_div, check_whole, checked_weights, fingerprint
 from .order import Indices, Purpose, key, permute, uniform
 
 Identity = dict[str, Any]
@@ -16,14 +21,15 @@ Identity = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """Rows drawn in one epoch: a step, or a part of one."""
+    """Some draws of one epoch, such as a step or a micro-batch. Index or slice it to take a part."""
 
     epoch: int
     rows: Indices
+    """The index into the dataset of each draw."""
     positions: Indices
     """Where in the epoch each row was drawn. It seeds the row, so two draws of one row differ."""
     size: Any = None
-    """The phase's. With one, a row is read as `dataset[row, size]`."""
+    """The current phase's `size`, such as a resolution. With one, a row is read as `dataset[row, size]`."""
     items: NDArray[np.object_] | None = None
     """The rows themselves, where they come from a stream and can't be looked up."""
 
@@ -35,16 +41,24 @@ class Draws:
         return Draws(self.epoch, self.rows[which], self.positions[which], self.size, items)
 
     def without_items(self) -> Self:
+        """Drops a stream's raw items, so that a worker does not send them back beside the batch."""
         return self if self.items is None else replace(self, items=None)
 
 
 class Drawing:
-    """By default, each row once an epoch.
+    """Maps an epoch's positions to rows. By default, that is a new shuffle of all rows in each epoch.
 
-    `subset` is the ids of the rows to use, or a share of them, chosen by the seed. `weights` draw with
-    or without `replacement`. `repeats` draws each row that many times in succession, for repeated
-    augmentation. `epoch_size` is the number of draws, by default as many as there are rows to use; an
-    epoch that is longer goes round them again, in a new order.
+    Args:
+        rows: The length of the dataset.
+        seed: Decides the order. It must be the same on every rank.
+        shuffle: False keeps the dataset's order. Weighted draws are random in any case.
+        weights: A sampling weight for each row. They need not sum to 1, and a row of weight 0 is never drawn.
+        replacement: Whether weighted sampling may draw a row more than once in an epoch.
+        subset: The indices of the rows to use, or a fraction of the rows, which the seed chooses once.
+        repeats: Draws each row this many times in succession, for repeated augmentation. The epoch keeps its
+            length, so it holds fewer distinct rows.
+        epoch_size: The draws in an epoch; by default, as many as there are rows to use. A longer epoch goes
+            through the rows again, in a new order.
     """
 
     def __init__(
@@ -64,9 +78,13 @@ class Drawing:
         check_whole(1, repeats=repeats, epoch_size=epoch_size)
         if not isinstance(seed, int | np.integer):
             raise ValueError(f"seed must be a whole number that all ranks share, not {seed!r}")
-        self.rows, self.seed, self.shuffle, self.repeats = int(rows), int(seed), bool(shuffle), int(repeats)
+        self.rows = int(rows)
+        self.seed = int(seed)
+        self.shuffle = bool(shuffle)
+        self.repeats = int(repeats)
         self.replacement = replacement and weights is not None
         self.subset = None if subset is None else self._checked_subset(subset)
+        # From here on, rows are numbered within the subset. `rows_at` maps them back at its end.
         self._available = self.rows if self.subset is None else len(self.subset)
         self._weights = None if weights is None else checked_weights(weights, rows)
         if self._weights is not None and self.subset is not None:
@@ -78,16 +96,16 @@ class Drawing:
                     f"can't draw {epoch_size} rows without replacement: {self._available} have a weight"
                 )
         self._size = int(epoch_size or self._available)
-        self._ranked: tuple[int, Indices] | None = None
+        self._latest_weighted_order: tuple[int, Indices] | None = None
 
     def _checked_subset(self, subset: ArrayLike) -> Indices:
         ids = np.asarray(subset)
         if ids.ndim == 0:
             if ids.dtype.kind not in "iuf" or not 0 < ids <= 1:
                 raise ValueError(
-                    f"subset is a list of row ids, or a share above 0 and up to 1, not {subset!r}"
+                    f"subset is a list of row ids, or a fraction above 0 and up to 1, not {subset!r}"
                 )
-            # A prefix of one order, so that a larger share holds a smaller one.
+            # A prefix of one order, so that a larger fraction holds a smaller one.
             positions = np.arange(max(1, round(float(ids) * self.rows)))
             return np.sort(permute(positions, self.rows, key(self.seed, Purpose.SUBSET)))
         if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
@@ -101,6 +119,7 @@ class Drawing:
 
     @cached_property
     def identity(self) -> Identity:
+        """The arguments that decide the order, with arrays as hashes. A resume compares them."""
         return {
             "rows": self.rows,
             "seed": self.seed,
@@ -113,24 +132,29 @@ class Drawing:
         }
 
     def rows_at(self, epoch: int, positions: Indices) -> Indices:
+        """The row that `epoch` draws at each of the `positions`. No earlier position is computed."""
         if self.repeats > 1:
             positions = positions // self.repeats
         if self._weights is None:
             chosen = self._unweighted(epoch, positions)
         elif self.replacement:
+            # Each position draws on its own from all rows, so the weights hold however the positions are
+            # split among ranks.
             chance = uniform(key(self.seed, Purpose.WEIGHTED_DRAW, epoch), positions)
-            chosen = np.searchsorted(self._running_shares, chance, side="right")
+            chosen = np.searchsorted(self._cumulative_probabilities, chance, side="right")
         else:
-            chosen = self._by_rank(epoch)[positions]
+            chosen = self._weighted_order(epoch)[positions]
         return chosen if self.subset is None else self.subset[chosen]
 
     def _unweighted(self, epoch: int, positions: Indices) -> Indices:
         if not self.shuffle:
             # A short epoch goes on where the one before ended.
-            before = epoch * -(-self._size // self.repeats) % self._available
+            rows_per_epoch = ceil_div(self._size, self.repeats)
+            before = epoch * rows_per_epoch % self._available
             return (positions + before) % self._available
         if self._size <= self._available:
             return permute(positions, self._available, key(self.seed, Purpose.ORDER, epoch))
+        # The epoch is longer than the data, so each lap through the rows gets a shuffle of its own.
         laps, chosen = np.divmod(positions, self._available)
         for lap in np.unique(laps).tolist():
             stream = key(self.seed, Purpose.ORDER, epoch, lap)
@@ -138,19 +162,24 @@ class Drawing:
         return chosen
 
     @cached_property
-    def _running_shares(self) -> NDArray[np.float64]:
+    def _cumulative_probabilities(self) -> NDArray[np.float64]:
         assert self._weights is not None
         running = np.cumsum(self._weights)
         running /= running[-1]
         return running
 
-    def _by_rank(self, epoch: int) -> Indices:
-        """Sorting by an exponential number over the weight equals drawing one by one without replacement."""
-        if self._ranked is None or self._ranked[0] != epoch:
+    def _weighted_order(self, epoch: int) -> Indices:
+        """All drawable rows, in the order in which sampling without replacement would take them.
+
+        Give each row an exponential arrival time whose rate is its weight. Sorting by those times has the
+        same distribution as drawing one row after another, and takes one sort for the epoch.
+        """
+        if self._latest_weighted_order is None or self._latest_weighted_order[0] != epoch:
             assert self._weights is not None
             drawable = np.flatnonzero(self._weights)
             chance = uniform(key(self.seed, Purpose.WEIGHTED_DRAW, epoch), drawable)
+            # A tiny weight may overflow to infinity, which rightly sorts last.
             with np.errstate(over="ignore"):
                 arrivals = -np.log1p(-chance) / self._weights[drawable]
-            self._ranked = epoch, drawable[np.argsort(arrivals, kind="stable")]
-        return self._ranked[1]
+            self._latest_weighted_order = epoch, drawable[np.argsort(arrivals, kind="stable")]
+        return self._latest_weighted_order[1]

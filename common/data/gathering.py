@@ -11,7 +11,13 @@ from .ranks import Place
 
 
 def gather_in_order(outputs: Any, rows: Sequence[Indices], place: Place) -> Any:
-    """`rows` are those of each batch that this rank was given. A filler has none, but one output."""
+    """Does the work of `Loader.gather`.
+
+    Args:
+        outputs: This rank's outputs, in any of the forms that `Loader.gather` takes.
+        rows: The positions in each batch that this rank was given. A filler has none, but one output.
+        place: This process's rank, and its way to the others.
+    """
     if isinstance(outputs, Mapping):
         return {name: gather_in_order(values, rows, place) for name, values in outputs.items()}
     if isinstance(outputs, list) and outputs and len(outputs) == len(rows) and _are_fields(outputs, rows):
@@ -27,10 +33,17 @@ def gather_in_order(outputs: Any, rows: Sequence[Indices], place: Place) -> Any:
                 f"gather needs an output for each of the {len(their_rows)} batches of the last pass, with"
                 f" an item for each row, or all those items in one sequence. Rank {rank}'s are neither."
             )
-    real = [pair for batches, ids in by_rank for pair in zip(batches or (), ids, strict=True) if len(pair[1])]
+    real = [
+        (batch, ids)
+        for batches, their_rows in by_rank
+        for batch, ids in zip(batches or (), their_rows, strict=True)
+        if len(ids)
+    ]
     order = np.argsort(np.concatenate([ids for _, ids in real]))
     parts = [batch for batch, _ in real]
-    if len({tuple(getattr(part, "shape", (0,)))[1:] for part in parts}) == 1:
+    # Batches that were padded to different lengths can't be concatenated.
+    row_shapes = {tuple(getattr(part, "shape", (0,)))[1:] for part in parts}
+    if len(row_shapes) == 1:
         if isinstance(parts[0], torch.Tensor):
             return torch.cat(parts)[order]
         if isinstance(parts[0], np.ndarray):
@@ -61,6 +74,7 @@ def _holds(value: Any, items: int) -> bool:
 
 
 def _by_batch(outputs: Any, rows: Sequence[Indices]) -> list[Any] | None:
+    """The outputs as one sequence for each batch, on the CPU, or None if they don't match the rows."""
     sizes = [len(ids) or 1 for ids in rows]
     if isinstance(outputs, list) and len(outputs) == len(sizes) and all(map(_holds, outputs, sizes)):
         return [_on_cpu(output) for output in outputs]

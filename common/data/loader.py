@@ -1,4 +1,4 @@
-"""The plan as a loader for a training loop of one's own."""
+"""`make_loader`: a replacement for DataLoader and DistributedSampler in a training loop of one's own."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -14,8 +14,8 @@ from .batching import Cutter, cut_for_own_loop
 from .checks import check_whole
 from .drawing import Draws, Identity
 from .drop_in import lightning
-from .drop_in.buckets import Lengths, measure
 from .gathering import gather_in_order
+from .lengths import Lengths, measure
 from .machine import auto_workers
 from .order import Indices
 from .phases import Phase
@@ -30,25 +30,39 @@ from .wrappers import is_distributed
 
 @dataclass(frozen=True)
 class _Turn:
-    """One batch of this rank's."""
+    """One micro-batch of this rank's, before it is loaded."""
 
     step: Draws
     mine: Draws
-    """Empty for a filler."""
+    """Empty if the step has no rows left for this rank. A filler of weight 0 is loaded then."""
     ends_step: bool
 
 
 class Loader(Resumable):
-    """Yields this rank's share of each step, collated. The attributes below describe the latest batch."""
+    """Yields this rank's micro-batches of each step, collated. Build one with `make_loader`.
+
+    Each `for` loop over it is one epoch, and the next loop reshuffles. All ranks get equally many batches,
+    since DDP hangs otherwise: a rank for which a step has no rows gets a "filler", a repeated row whose
+    `weight` is 0. `weight`, `token_weight`, `ends_step`, `size` and `noise_seed` describe the latest batch.
+
+    Args:
+        plan: Says which rows are in each step.
+        batches: Loads and collates them.
+        cutter: Cuts each step into micro-batches.
+        place: This process's rank and the world size.
+        train: False stays in one epoch, and records the rows for `gather`.
+        device: Where to move the batches, if anywhere.
+        fingerprint: Names the data's content in a saved state.
+    """
 
     weight = 1.0
-    """Times the batch's mean loss, this makes DDP's average the mean over the step's rows. 0 for a filler."""
+    """Multiply the batch's mean loss by this. DDP's average is then the mean over all of the step's rows."""
     token_weight = 1.0
-    """The same for a mean over tokens, as the last of each row's `lengths` counts them."""
+    """As `weight`, for a loss that is a mean over tokens. The last of each row's `lengths` counts them."""
     ends_step = True
-    """False while more micro-batches of this step follow."""
+    """Whether to step the optimizer after this batch. False while gradients are still to be accumulated."""
     size: Any = None
-    """The phase's."""
+    """The current phase's `size`, such as an image resolution."""
     noise_seed = 0
     """For `seed_generators`: at equal `micro_batches`, dropout then agrees on any world size."""
     dropped = 0
@@ -64,11 +78,19 @@ class Loader(Resumable):
         device: torch.device | None = None,
         fingerprint: str | None = None,
     ) -> None:
-        self.plan, self.rank, self.world_size, self.train = plan, place.rank, place.size, train
-        self._batches, self._cutter, self._place = batches, cutter, place
-        self._device, self._fingerprint = device, fingerprint
+        self.plan = plan
+        self.rank = place.rank
+        self.world_size = place.size
+        self.train = train
+        self._batches = batches
+        self._cutter = cutter
+        self._place = place
+        self._device = device
+        self._fingerprint = fingerprint
+        # For `gather`: the positions of each batch of the latest evaluation pass.
         self._evaluated: list[Indices] = []
         self._counts_whole_epochs = False
+        # This caches `len` as (epoch, first step, batches), since counting micro-batches cuts every step.
         self._counted: tuple[int, int, int] | None = None
 
     @property
@@ -82,16 +104,18 @@ class Loader(Resumable):
 
     @property
     def dataset(self) -> Any:
+        """The dataset or stream that was given to `make_loader`."""
         return self.plan.stream if isinstance(self.plan, StreamPlan) else self._batches.dataset
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes to the position in a `state_dict()` from any world size. The next pass starts there."""
         super().load_state_dict(state)
         self._counts_whole_epochs = lightning.is_the_caller()
 
     def __len__(self) -> int:
-        """The batches of the coming pass."""
-        cutter, start = self._cutter, 0 if self._counts_whole_epochs else self._pass_start
-        if not (cutter.device_batch or cutter.device_tokens or (cutter.micro_batches or 0) > self.world_size):
+        """The number of batches that the next pass yields on this rank. After a resume, those left."""
+        start = 0 if self._counts_whole_epochs else self._pass_start
+        if not self._may_accumulate():
             return max(0, len(self.plan.epoch(self.epoch)) - start)
         if isinstance(self.plan, StreamPlan):
             raise TypeError("the number of micro-batches in a stream is not known before its end")
@@ -99,7 +123,14 @@ class Loader(Resumable):
             self._counted = self.epoch, start, sum(1 for _ in self._turns(start))
         return self._counted[2]
 
+    def _may_accumulate(self) -> bool:
+        """Whether a step can give a rank more than one micro-batch."""
+        cutter = self._cutter
+        has_limits = bool(cutter.device_batch or cutter.device_tokens)
+        return has_limits or (cutter.micro_batches or 0) > self.world_size
+
     def _turns(self, start: int) -> Iterator[_Turn]:
+        """This rank's micro-batches, from step `start` to the epoch's end."""
         for step in self.plan.epoch(self.epoch).steps(start):
             # Without a limit on tokens, evaluation keeps the rows in order within a step too.
             sides = self.plan.sides_of(step) if self.train or self._cutter.device_tokens else None
@@ -109,9 +140,12 @@ class Loader(Resumable):
 
     def __iter__(self) -> Generator[Any]:
         self._place.confirm()
-        epoch, consumed, evaluated = self.plan.epoch(self.epoch), self._pass_start, list[Indices]()
-        # Workers run ahead, so they get a copy of the stream.
+        epoch = self.plan.epoch(self.epoch)
+        consumed = self._pass_start
+        evaluated: list[Indices] = []
+        # Workers prefetch, so they read a copy of the iterator, and the position counts only what is yielded.
         for_workers, turns = tee(self._turns(consumed))
+        # The filler is the step's first row.
         loaded = self._batches.batches(turn.mine or turn.step[:1] for turn in for_workers)
         finished = False
         try:
@@ -120,31 +154,43 @@ class Loader(Resumable):
                 for part, turn in zip(parts, turns, strict=True):
                     self._describe(turn, part.noise_seed)
                     # Counted here, so that a look at the first batch during a pass disturbs nothing.
-                    consumed += turn.ends_step
-                    evaluated += [] if self.train else [turn.mine.positions]
+                    if turn.ends_step:
+                        consumed += 1
+                    if not self.train:
+                        evaluated.append(turn.mine.positions)
                     self._consumed, self._evaluated = consumed, evaluated
                     yield part.batch
             finished = True
         except GeneratorExit:
             # Many loops stop at len() and never ask for more. A look at the first batch is no pass, though.
-            with suppress(TypeError):
+            with suppress(TypeError):  # A stream may have no length.
                 finished = consumed == len(epoch) > 1
+        # If the loop has called set_epoch during the pass, its choice stands.
         if finished and self.epoch == epoch.number:
             self.dropped = epoch.dropped
-            self._move_to(self.epoch + self.train)
+            self._move_to(self.epoch + 1 if self.train else self.epoch)
 
     def _describe(self, turn: _Turn, noise_seed: int) -> None:
+        """Sets the public attributes for the batch that is about to be yielded."""
+        # The batch's proportion of the step, times the world size, which DDP's average divides by.
         self.weight = self.token_weight = len(turn.mine) * self.world_size / len(turn.step)
         if turn.mine and (sides := self.plan.sides_of(turn.step)) is not None and sides[:, -1].any():
             mine = cast(Indices, self.plan.sides_of(turn.mine))
             self.token_weight = float(mine[:, -1].sum() * self.world_size / sides[:, -1].sum())
-        self.ends_step, self.size, self.noise_seed = turn.ends_step, turn.step.size, noise_seed
+        self.ends_step = turn.ends_step
+        self.size = turn.step.size
+        self.noise_seed = noise_seed
 
     def gather(self, outputs: Any) -> Any:
-        """Every rank's outputs of the last pass in dataset order, without fillers, on every rank's CPU.
+        """All-gathers the outputs of an evaluation pass. Every rank must call it.
 
-        `outputs` lists, for each batch, a tensor, array or list with an item per row, or a dict or tuple
-        of those; or it holds all those items in one sequence. Rows of unequal shapes come back as a list.
+        Args:
+            outputs: For each batch of the last pass, a tensor, array or list with an item per row, or a dict
+                or tuple of those. All the items in one sequence will do too.
+
+        Returns:
+            One item for each row, in dataset order and without fillers, on every rank's CPU. Rows of unequal
+                shapes come back as a list.
         """
         if self.train:
             raise ValueError("gather needs a loader made with train=False")
@@ -184,10 +230,58 @@ def make_loader(
     fingerprint: str | None = None,
     **options: Any,
 ) -> Loader:
-    """A loader whose steps are the same on any number of ranks. docs/data.md describes each keyword.
+    """Builds a loader whose steps hold the same rows and augmentation on any number of ranks.
 
-    `global_batch` or `max_tokens` is the size of a whole step, over all ranks. `train=False` gives each
-    row once, in order. Further keywords, such as `timeout` or `prefetch_factor`, go to DataLoader.
+    Call it on every rank with the same arguments, after joining the process group:
+
+        loader = make_loader(dataset, global_batch=256)
+        for x, y in loader:
+            (loss_of(model(x), y) * loader.weight).backward()
+
+    Args:
+        dataset: A map-style dataset, or a stream: an iterable, or a function that returns one. Every rank
+            must see the whole of it. A stream takes no `weights`, `subset`, `repeats`, `epoch_size` or
+            `phases`.
+        global_batch: The rows in one optimizer step, over all ranks and micro-batches. It need not divide by
+            the world size.
+        seed: Decides the order and the augmentation. It must be the same on every rank.
+        train: False is for evaluation. It gives each row once, in order, and allows `Loader.gather`.
+        shuffle: Whether each epoch has a new random order. The default is the value of `train`.
+        drop_last: Leaves out the rows at an epoch's end that don't fill a step.
+        max_tokens: Instead of `global_batch`, the most tokens in a step, not counting padding. Needs
+            `lengths`.
+        lengths: A length for each row, or several, such as a source's and a target's; or a function that
+            gives them for one item, which reads the dataset once. A stream takes only a function.
+        group_by_length: In training with `lengths`, puts rows of similar length in one step, to pad less.
+        weights: A sampling weight for each row, such as `class_balanced_weights` gives.
+        replacement: Whether weighted sampling may draw a row more than once in an epoch.
+        subset: The indices of the rows to use, or a fraction of the rows, which the seed chooses once.
+        repeats: Draws each row this many times in succession, each with its own augmentation. The epoch keeps
+            its length.
+        epoch_size: The rows drawn in an epoch. The default is as many as there are to use.
+        phases: Changes of batch size, resolution or subset in the course of the run; see `Phase`.
+        shuffle_buffer: For a stream, about how many rows are read and shuffled at a time.
+        micro_batches: Cuts each step into this many micro-batches over all ranks, the same way on any world
+            size. Step the optimizer when `Loader.ends_step` is true.
+        device_batch: Instead of `micro_batches`, the most rows in a micro-batch. A larger step is
+            accumulated.
+        device_tokens: Instead of `micro_batches`, the most tokens in a micro-batch, padding included. Needs
+            `lengths`.
+        split: False gives every rank all the rows, as if it were the only process.
+        rank: This process's global rank. By default, it and `world_size` come from torch.distributed, Horovod
+            or the launcher's variables.
+        world_size: The number of data-parallel ranks. Give it together with `rank`.
+        local_rank: A script's `--local_rank`. It only tells whether the run is distributed: -1 means that it
+            is not.
+        group: The torch.distributed group to split the data over, if not the default one.
+        transform: Applied to each item, in the workers and under the row's seed. Decode a stream's items
+            here, since every rank reads the whole stream but transforms only its own rows.
+        collate_fn: Turns a list of items into a batch. The default is torch's `default_collate`.
+        workers: DataLoader's `num_workers` for each rank, or "auto" to fit the cores. It changes no result.
+        device: Moves each batch there. For CUDA, batches are pinned and copied one ahead.
+        fingerprint: Names the data's content, so that `load_state_dict` refuses other data of the same size.
+            The default is the dataset's `fingerprint` attribute, if it has one.
+        **options: Passed to torch's DataLoader, such as `timeout`, `prefetch_factor` or `persistent_workers`.
     """
     _refuse_replaced(options)
     redraws = weights is not None or repeats != 1 or epoch_size or phases
@@ -203,14 +297,28 @@ def make_loader(
         raise ValueError("device_tokens needs the rows' lengths")
     place = find_place(rank, world_size, group=group, local_rank=local_rank) if split else Place(0, 1)
 
-    steps: dict[str, Any] = {"global_batch": global_batch, "max_tokens": max_tokens, "drop_last": drop_last}
-    steps |= {"seed": seed, "shuffle": train if shuffle is None else shuffle}
-    steps |= {"group_by_length": group_by_length and train and lengths is not None}
+    planning: dict[str, Any] = {
+        "global_batch": global_batch,
+        "max_tokens": max_tokens,
+        "drop_last": drop_last,
+        "seed": seed,
+        "shuffle": train if shuffle is None else shuffle,
+        "group_by_length": group_by_length and train and lengths is not None,
+    }
     plan: Plan | StreamPlan
     if _is_indexable(dataset):
         rows = cast(Indexable, dataset)
-        steps |= {"weights": weights, "replacement": replacement, "subset": subset, "repeats": repeats}
-        plan = Plan(len(rows), lengths=measure(rows, lengths), phases=phases, epoch_size=epoch_size, **steps)
+        plan = Plan(
+            len(rows),
+            lengths=measure(rows, lengths),
+            phases=phases,
+            weights=weights,
+            replacement=replacement,
+            subset=subset,
+            repeats=repeats,
+            epoch_size=epoch_size,
+            **planning,
+        )
     elif redraws or subset is not None or not (lengths is None or callable(lengths)):
         raise ValueError(
             "a stream takes lengths only as a function, and no weights, subset, repeats, epoch_size or phases"
@@ -218,7 +326,8 @@ def make_loader(
     elif place.size > 1 and is_distributed(dataset):
         raise ValueError("this stream is split over ranks already; give the whole one, or split=False")
     else:
-        rows, plan = (), StreamPlan(cast(Stream, dataset), lengths=lengths, buffer=shuffle_buffer, **steps)
+        rows = ()  # A stream's items travel with its steps, so there is nothing to index.
+        plan = StreamPlan(cast(Stream, dataset), lengths=lengths, buffer=shuffle_buffer, **planning)
 
     target = None if device is None else torch.device(device)
     options.setdefault("pin_memory", target is not None and target.type == "cuda")
@@ -238,6 +347,7 @@ def _is_indexable(dataset: Any) -> bool:
 
 
 def _refuse_replaced(options: dict[str, Any]) -> None:
+    """Refuses DataLoader's arguments that would override the plan, and names ours for the same purpose."""
     instead = {
         "batch_size": "global_batch, the rows of a whole step over all ranks",
         "num_workers": "workers",

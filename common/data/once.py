@@ -15,7 +15,13 @@ StrPath = str | os.PathLike[str]
 
 @contextmanager
 def one_at_a_time(path: StrPath) -> Iterator[None]:
-    """Around code that skips its work once `path` is there, such as torchvision's `download=True`."""
+    """A context that only one process is inside at a time.
+
+    Put it around code that skips its work once that is done, such as torchvision's `download=True`.
+
+    Args:
+        path: The file or folder that the code makes. The lock is a hidden file beside it.
+    """
     import fcntl  # Not on Windows, where the rest of this package works.
 
     path = Path(path).resolve()
@@ -33,17 +39,24 @@ def one_at_a_time(path: StrPath) -> Iterator[None]:
 
 
 def build_once(folder: StrPath, build: Callable[[Path], object]) -> Path:
-    """Every rank calls this. The first has `build` fill an empty folder, which then appears as `folder`."""
+    """Builds a folder unless it has content already, and returns its path. Every rank calls this.
+
+    Args:
+        folder: Where the result goes. It appears whole or not at all.
+        build: Fills the empty folder that it is given. Only the first process to arrive calls it.
+    """
     folder = Path(folder)
     if any(folder.glob("*")):
         return folder
     with one_at_a_time(folder):
+        # Another process may have built it while this one waited for the lock.
         if not any(folder.glob("*")):
             partial = folder.with_name(f".{folder.name}.partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             try:
                 build(partial)
+                # Without this, a power cut could leave the renamed folder with empty files.
                 for entry in [*partial.rglob("*"), partial]:
                     _flush(entry)
                 partial.rename(folder)

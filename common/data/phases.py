@@ -14,9 +14,21 @@ from .checks import check_whole
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Phase:
-    """Holds from its `epoch`, or after `step` steps of the run, until the next phase begins.
+    """Settings that hold from some epoch or step of a run until the next phase begins.
 
     What a phase leaves out comes from the plan's own arguments, and not from the phase before.
+
+    Args:
+        epoch: The epoch at which the phase begins, counted from 0.
+        step: Instead of `epoch`, the number of the run's steps after which it begins, even within an epoch.
+        global_batch: The rows in a step, over all ranks.
+        max_tokens: Instead of `global_batch`, the most tokens in a step.
+        size: Any plain value, such as an image resolution. Rows are then read as `dataset[row, size]`.
+        cycle: Pairs of (global_batch, size) that the steps go through in turn, starting anew in each epoch,
+            as in SlowFast's multigrid training.
+        subset: The indices of the rows to use, or a fraction of the rows. Needs `epoch`.
+        repeats: How many times each row is drawn in succession. Needs `epoch`.
+        epoch_size: The draws in an epoch. Needs `epoch`.
     """
 
     epoch: int | None = None
@@ -24,9 +36,7 @@ class Phase:
     global_batch: int | None = None
     max_tokens: int | None = None
     size: Any = None
-    """Any plain value, such as a resolution. Rows are then read as `dataset[row, size]`."""
     cycle: Sequence[tuple[int, Any]] = ()
-    """(global_batch, size) for each step in turn, anew in each epoch: SlowFast's short cycles."""
     subset: ArrayLike | None = None
     repeats: int | None = None
     epoch_size: int | None = None
@@ -49,14 +59,17 @@ class Phase:
 
     @property
     def start(self) -> int:
+        """The epoch or the step at which the phase begins."""
         return int(self.epoch or self.step or 0)
 
     @property
     def redraws(self) -> bool:
+        """Whether the phase changes which rows are drawn, and not only how they are grouped."""
         return any(value is not None for value in (self.subset, self.repeats, self.epoch_size))
 
 
 def check_sequence(phases: Sequence[Phase]) -> None:
+    """Refuses phases that are out of order, or that mix epochs and steps."""
     if len({phase.step is None for phase in phases}) > 1:
         raise ValueError("phases must all begin at an epoch, or all at a step")
     starts = [phase.start for phase in phases]
@@ -65,7 +78,7 @@ def check_sequence(phases: Sequence[Phase]) -> None:
 
 
 def as_text(value: Any) -> str:
-    """The same in every process, unlike the repr of an object, which may hold its address."""
+    """The value as JSON, for hashing. A repr may hold an address, which differs between processes."""
 
     def plain(other: Any) -> Any:
         return other.tolist() if isinstance(other, np.generic | np.ndarray) else vars(other)

@@ -1,4 +1,9 @@
-"""Which rows make up each step. Rank and world size are not inputs, so they can't change the answer."""
+"""Decides which rows make up each optimizer step.
+
+Rank and world size are not inputs, so they can't change the answer. Every rank computes the same plan without
+communication and then takes its part of each step. That is why a run is the same on any number of GPUs, and
+why a checkpoint needs only the epoch and the number of steps taken in it.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,11 +21,19 @@ from .stretch import Rules, Stretch
 
 
 class Plan:
-    """The steps of every epoch, each of `global_batch` rows or of at most `max_tokens` real tokens.
+    """The global batches of every epoch, as indices into a dataset. It loads no data.
 
-    `lengths` holds one length a row, or several (source and target, say), of which the largest counts.
-    No step has fewer than `min_rows`: a shorter tail joins the step before it. Further keywords say which
-    rows are drawn, as for Drawing.
+    Args:
+        rows: The length of the dataset.
+        global_batch: The rows in a step, over all ranks and micro-batches.
+        max_tokens: Instead of `global_batch`, the most tokens in a step, not counting padding.
+        lengths: A length for each row, or several (source and target, say), of which the largest counts.
+        group_by_length: Puts rows of similar length in one step, for less padding and less random steps.
+        drop_last: Leaves out the rows at an epoch's end that don't fill a step.
+        min_rows: The fewest rows in a step, such as 2 for BatchNorm. A shorter tail joins the step before.
+        phases: Changes of these settings in the course of the run; see `Phase`.
+        **drawing: `seed`, `shuffle`, `weights`, `replacement`, `subset`, `repeats` and `epoch_size`, which
+            say which rows are drawn; see `Drawing`.
     """
 
     def __init__(
@@ -36,20 +49,30 @@ class Plan:
         phases: Sequence[Phase] = (),
         **drawing: Any,
     ) -> None:
-        self.rows, self.global_batch, self.max_tokens = rows, global_batch, max_tokens
-        self.group_by_length, self.drop_last, self.min_rows = group_by_length, drop_last, min_rows
-        self.drawing, self._drawing_arguments = Drawing(rows, **drawing), drawing
+        self.rows = rows
+        self.global_batch = global_batch
+        self.max_tokens = max_tokens
+        self.group_by_length = group_by_length
+        self.drop_last = drop_last
+        self.min_rows = min_rows
+        self.drawing = Drawing(rows, **drawing)
+        self._drawing_arguments = drawing
         check_whole(1, global_batch=global_batch, max_tokens=max_tokens, min_rows=min_rows)
         check_sequence(phases)
+        # `sides` has all of each row's lengths, and `lengths` its largest, which counts towards max_tokens.
         self.sides = None if lengths is None else checked_sides(lengths, rows)
         self.lengths = None if self.sides is None else self.sides.max(axis=1, initial=1)
-        self._has_phases, self._by_step = bool(phases), any(phase.step is not None for phase in phases)
+        self._has_phases = bool(phases)
+        self._by_step = any(phase.step is not None for phase in phases)
+        # Until the first phase begins, an empty one stands for the plan's own arguments.
         self._phases = list(phases) if phases and phases[0].start == 0 else [Phase(epoch=0), *phases]
         self._rules = [self._rules_of(phase) for phase in self._phases]
+        # Counting an epoch's steps by tokens reads all its lengths, so the current epoch is kept.
         self._latest: Epoch | None = None
         self._steps_before = [0]
 
     def _rules_of(self, phase: Phase) -> Rules:
+        """A phase's settings, with the plan's own for whatever it leaves out."""
         sized = phase if phase.global_batch or phase.max_tokens or phase.cycle else self
         if not phase.cycle and (sized.global_batch is None) == (sized.max_tokens is None):
             raise ValueError("give a step's size as either global_batch or max_tokens")
@@ -77,6 +100,7 @@ class Plan:
 
     @cached_property
     def identity(self) -> Identity:
+        """All that decides the steps, as plain values. A resume is refused if any of them has changed."""
         names = ("global_batch", "max_tokens", "min_rows", "group_by_length", "drop_last")
         numbers = {name: None if (value := getattr(self, name)) is None else int(value) for name in names}
         phases = [
@@ -87,22 +111,25 @@ class Plan:
         return self.drawing.identity | numbers | {"lengths": fingerprint(self.sides), "phases": digest}
 
     def epoch(self, number: int) -> "Epoch":
+        """The steps of epoch `number`, counted from 0."""
         if self._latest is None or self._latest.number != number:
             self._latest = Epoch(number, self._stretches(number))
         return self._latest
 
     def steps(self, epoch: int = 0, consumed: int = 0) -> Iterator[Draws]:
-        """Every step from a position on, epoch after epoch without end."""
+        """Yields steps without end, starting in `epoch` after the `consumed` steps that it has had."""
         yield from self.epoch(epoch).steps(consumed)
         for number in count(epoch + 1):
             yield from self.epoch(number).steps()
 
     def sides_of(self, step: Draws) -> Indices | None:
+        """The lengths of a step's rows, of shape (rows, sides), or None if the plan has no lengths."""
         return None if self.sides is None else self.sides[step.rows]
 
     def _stretches(self, epoch: int) -> list[tuple[Stretch, int | None]]:
-        """The parts of an epoch that one phase governs, each with its steps, or None for all that remain."""
+        """Splits an epoch where phases begin. Each part comes with its steps, or None for all that remain."""
         starts = [phase.start for phase in self._phases]
+        # Phases begin either all at steps or all at epochs, and `now` counts in their unit.
         now = self._first_step(epoch) if self._by_step else epoch
         current = int(np.searchsorted(starts, now, side="right")) - 1
         stretch = Stretch(self._rules[current], epoch)
@@ -112,18 +139,24 @@ class Plan:
                 if start - now >= len(stretch):
                     break
                 stretches.append((stretch, start - now))
-                stretch, now = stretch.rest_after(start - now, rules), start
+                # The next phase takes over the rows that are left, so the epoch still holds each once.
+                stretch = stretch.rest_after(start - now, rules)
+                now = start
         return [*stretches, (stretch, None)]
 
     def _first_step(self, epoch: int) -> int:
         """The run's steps before an epoch. Once the last phase has begun, counting on is of no use."""
         known = self._steps_before
         while len(known) <= epoch and known[-1] < self._phases[-1].start:
-            known.append(known[-1] + len(Epoch(len(known) - 1, self._stretches(len(known) - 1))))
+            number = len(known) - 1
+            steps = len(Epoch(number, self._stretches(number)))
+            known.append(known[-1] + steps)
         return known[min(epoch, len(known) - 1)]
 
 
 class Epoch:
+    """One epoch of a plan, as `Plan.epoch` returns it. Its `len` is its number of steps."""
+
     def __init__(self, number: int, stretches: list[tuple[Stretch, int | None]]) -> None:
         self.number, self._stretches = number, stretches
 
@@ -132,11 +165,11 @@ class Epoch:
 
     @property
     def dropped(self) -> int:
-        """The draws that `drop_last` leaves out."""
+        """The number of draws that `drop_last` leaves out."""
         return self._stretches[-1][0].dropped
 
     def steps(self, consumed: int = 0) -> Iterator[Draws]:
-        """The steps after the first `consumed`, which are not worked out."""
+        """Yields the steps after the first `consumed`. It jumps there, so a resume replays nothing."""
         for stretch, steps in self._stretches:
             yield from stretch.steps(consumed, steps)
             consumed = max(0, consumed - (steps or 0))

@@ -9,7 +9,13 @@ import torch
 
 
 def seed_generators(seed: int, device: torch.device | str | int | None = None) -> None:
-    """Seeds torch, NumPy and `random` from a 64-bit key, and with a CUDA `device` its generator too."""
+    """Seeds the global generators of torch, NumPy and `random`, fast enough to do for every row.
+
+    Args:
+        seed: 64 random bits, such as `key` returns or `Loader.noise_seed` holds. NumPy gets only the upper
+            32, so it can't tell small numbers apart.
+        device: If this is a CUDA device, its generator is seeded too.
+    """
     # torch.manual_seed visits every kind of device, at a hundred times the cost.
     torch.default_generator.manual_seed(seed)
     # torch keeps the low 32 bits. NumPy has the same algorithm, and would repeat torch's numbers from them.

@@ -1,4 +1,8 @@
-"""Loads one rank's share of each step, every row under its own seed."""
+"""Loads a rank's "share" of each step: the micro-batches of that step which the rank computes.
+
+Before each row is read, the global generators are seeded from the row's position in the epoch. So its
+augmentation does not depend on which rank or worker reads it, or on what that one read before.
+"""
 
 import pickle
 import traceback
@@ -21,32 +25,49 @@ _FOR_WORKERS = ("timeout", "prefetch_factor", "persistent_workers", "multiproces
 
 
 class Indexable(Protocol):
+    """A map-style dataset: anything with a length and `dataset[row]`."""
+
     def __len__(self) -> int: ...
     def __getitem__(self, row: Any, /) -> Any: ...
 
 
 class MicroBatch(NamedTuple):
+    """The input of one forward and backward pass."""
+
     draws: Draws
+    """Which rows it holds."""
     batch: Any
+    """What the collate function made of them."""
     noise_seed: int
-    """For what is random in computing the batch, such as dropout."""
+    """Pass it to `seed_generators` before the forward pass, and dropout is the same on any rank."""
 
 
 @dataclass(frozen=True)
 class Share:
-    """A rank's micro-batches of one step. Ranks take them in turn, so a rank may have none."""
+    """One rank's micro-batches of one step. Ranks take them in turn, so a rank may have none."""
 
     step: Draws
+    """The rows of the whole step, on all ranks."""
     count: int
     """How many micro-batches the step has on all ranks together."""
     micro_batches: dict[int, MicroBatch]
-    """This rank's, by their index in the step."""
+    """This rank's micro-batches, by their index in the step."""
     on_device: dict[int, Any] = field(default_factory=dict)
-    """Those of their batches that have been copied ahead."""
+    """The batches that have been copied to the device ahead of time, by the same index."""
 
 
 class ShareLoader:
-    """Turns draws into collated batches. Further keywords go to torch's DataLoader."""
+    """Loads and collates the rows that it is told to, through a torch DataLoader.
+
+    Args:
+        dataset: A map-style dataset.
+        collate: Turns a list of items into a batch. None is torch's `default_collate`.
+        seed: The run's seed, from which each row's is derived.
+        workers: DataLoader's `num_workers`.
+        transform: Applied to each item, under the row's seed.
+        train: Whether to pass each new epoch to the dataset's `set_epoch`, if it has one.
+        **options: Passed to DataLoader.
+    """
 
     def __init__(
         self,
@@ -65,6 +86,7 @@ class ShareLoader:
         self._loader = DataLoader(
             _Fetch(dataset, collate or default_collate, seed, transform, train),
             sampler=self._jobs,
+            # Each index is a whole micro-batch, which _Fetch collates itself, under a seed.
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
@@ -74,6 +96,7 @@ class ShareLoader:
         )
 
     def batches(self, parts: Iterable[Draws | None]) -> Generator[MicroBatch]:
+        """Yields a micro-batch for each of the `parts`, in order. A part that is None yields None."""
         self._jobs.parts = parts
         for loaded in self._loader:
             if isinstance(loaded, Exception):
@@ -83,7 +106,15 @@ class ShareLoader:
     def shares(
         self, steps: Iterable[Draws], cut: Callable[[Draws], list[Draws]], rank: int, world_size: int
     ) -> Generator[Share]:
-        # Workers run ahead, so they get a copy of the stream.
+        """Yields this rank's share of each step.
+
+        Args:
+            steps: The steps, such as `Plan.steps()` gives.
+            cut: Cuts a step into micro-batches, such as `Cutter.cut`.
+            rank: This process's rank. It takes micro-batches rank, rank + world_size, and so on.
+            world_size: The number of ranks.
+        """
+        # Workers prefetch, so they read a copy of the iterator.
         for_workers, cuts = tee((step, cut(step)) for step in steps)
         # An empty share is a job too, or an idle rank would search the whole run for work to prefetch.
         nothing: list[Draws | None] = [None]
@@ -109,6 +140,8 @@ class _Jobs:
 
 @dataclass
 class _Fetch(Dataset[MicroBatch | Exception | None]):
+    """The dataset as a worker sees it: indexed by a micro-batch's draws, it returns them collated."""
+
     dataset: Indexable
     collate: Collate
     seed: int

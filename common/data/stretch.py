@@ -1,4 +1,15 @@
-"""Cuts draws into steps, a window at a time, so that memory does not grow with the dataset."""
+"""Groups an epoch's draws into steps.
+
+A "stretch" is the part of an epoch that one phase governs; without phases, it is the whole epoch. It is
+planned one "window" of consecutive draws at a time:
+
+1. Look up the window's rows.
+2. With `group_by_length`, sort them by length, so that each step needs little padding.
+3. Cut them into steps, by rows or by tokens.
+4. If they were sorted, shuffle the steps, so that training does not go from short rows to long ones.
+
+No window depends on another. So memory does not grow with the dataset, and a resume can start at any one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,12 +30,13 @@ _PLAIN_WINDOW_ROWS = 16_384
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """How one phase makes its steps."""
+    """How one phase makes its steps. The fields without a note are `Plan`'s of the same name."""
 
     drawing: Drawing
     batches: tuple[int, ...]
-    """The rows of each step in turn. Empty with `max_tokens`."""
+    """The global batch size, or several that the steps cycle through. Empty with `max_tokens`."""
     sizes: tuple[Any, ...]
+    """The phase's `size` for each entry of that cycle."""
     max_tokens: int | None
     lengths: Indices | None
     sides: Indices | None
@@ -53,23 +65,31 @@ class Rules:
 
     @property
     def used_lengths(self) -> Indices:
+        """The lengths of the rows that can be drawn, since a long row outside the subset does no harm."""
         assert self.lengths is not None
         return self.lengths if self.drawing.subset is None else self.lengths[self.drawing.subset]
 
     @cached_property
     def window_rows(self) -> int:
+        """The draws in a window. By rows it holds whole steps, so that only an epoch's last is short."""
         if self.max_tokens:
             lengths = self.used_lengths
+            # That is the tokens of so many steps, divided by a row's mean length.
             return _WINDOW_STEPS * int(self.max_tokens) * len(lengths) // int(lengths.sum())
-        turn = sum(self.batches)
-        return turn * (_WINDOW_STEPS if self.group_by_length else max(1, _PLAIN_WINDOW_ROWS // turn))
+        cycle_rows = sum(self.batches)
+        if self.group_by_length:
+            return cycle_rows * _WINDOW_STEPS
+        return cycle_rows * max(1, _PLAIN_WINDOW_ROWS // cycle_rows)
 
 
 class Stretch:
-    """The steps, under one set of rules, from some point of an epoch to its end.
+    """The steps, under one set of rules, from some point of an epoch to its end. `len` counts them.
 
-    Its draws are those at the `carried` positions, which an earlier phase left over, and then all from
-    `start` on.
+    Args:
+        rules: How steps are made.
+        epoch: The epoch's number.
+        start: The first position that no earlier phase has looked at. All from there on are used.
+        carried: Positions before `start` that an earlier phase left unused. They come first.
     """
 
     def __init__(self, rules: Rules, epoch: int, start: int = 0, carried: Indices | None = None) -> None:
@@ -82,17 +102,19 @@ class Stretch:
         self._windows = max(1, self._draws // rules.window_rows)
 
     def _whole_steps(self, draws: int) -> tuple[int, int]:
-        """How many steps by row count so many draws fill, and how many are left."""
+        """How many full steps of a fixed batch size these draws make, and how many draws are left over."""
         batches = self._rules.batches
-        turns, rest = divmod(draws, sum(batches))
+        cycles, rest = divmod(draws, sum(batches))
+        # These are where the steps of the last, unfinished cycle end.
         ends = [0, *takewhile(lambda end: end <= rest, accumulate(batches))]
-        return turns * len(batches) + len(ends) - 1, rest - ends[-1]
+        return cycles * len(batches) + len(ends) - 1, rest - ends[-1]
 
     @cached_property
     def _first_steps(self) -> Indices:
         """The index of each window's first step, and last the number of steps."""
         rules = self._rules
         if not rules.batches:
+            # The number of steps by tokens depends on the rows, so each window has to be planned.
             return np.cumsum([0] + [len(self._window(index)[1]) for index in range(self._windows)])
         whole, tail = self._whole_steps(self._draws)
         starts = np.arange(self._windows) * self._whole_steps(rules.window_rows)[0]
@@ -102,6 +124,7 @@ class Stretch:
         return int(self._first_steps[-1])
 
     def steps(self, start: int = 0, stop: int | None = None) -> Iterator[Draws]:
+        """Yields the steps numbered from `start` up to `stop`, or to the end."""
         # From the beginning, the steps need not be counted first.
         first = self._window_of(start) if start else 0
         skipped = int(self._first_steps[first]) if start else 0
@@ -109,17 +132,20 @@ class Stretch:
         return islice(steps, start - skipped, None if stop is None else max(start, stop) - skipped)
 
     def rest_after(self, steps: int, rules: Rules) -> "Stretch":
-        """The draws that the first `steps` leave, under other rules."""
+        """A stretch of the draws that the first `steps` leave, to be grouped under other `rules`."""
         index = self._window_of(steps)
+        # A window's steps may be shuffled, so what is left of it is no simple range of positions.
         unused = list(self._steps_in(index))[steps - self._first_steps[index] :]
         end = self._bounds(index)[1]
         carried = np.concatenate([*(step.positions for step in unused), self._carried[end:]])
-        return Stretch(rules, self._epoch, self._start + max(0, end - len(self._carried)), np.sort(carried))
+        start = self._start + max(0, end - len(self._carried))
+        return Stretch(rules, self._epoch, start, np.sort(carried))
 
     def _window_of(self, step: int) -> int:
         return int(np.searchsorted(self._first_steps, step, side="right")) - 1
 
     def _bounds(self, index: int) -> tuple[int, int]:
+        """Where a window starts and stops, counted in this stretch's draws."""
         start = index * self._rules.window_rows
         return start, self._draws if index == self._windows - 1 else start + self._rules.window_rows
 
@@ -130,7 +156,8 @@ class Stretch:
 
     def _window(self, index: int) -> tuple[Draws, list[tuple[int, int]]]:
         """A window's draws, and the span of each of its steps."""
-        rules, (start, stop) = self._rules, self._bounds(index)
+        rules = self._rules
+        start, stop = self._bounds(index)
         positions = np.arange(start, stop) + (self._start - len(self._carried))
         carried = self._carried[start:stop]
         positions[: len(carried)] = carried
@@ -139,6 +166,7 @@ class Stretch:
             draws = self._by_length(draws)
         starts = self._step_starts(draws)
         if starts and len(draws) - starts[-1] < rules.min_rows:
+            # The tail is too short for a step, so it joins the one before.
             starts.pop()
         spans = list(pairwise([*starts, len(draws)]))
         if rules.group_by_length and rules.drawing.shuffle:
@@ -154,12 +182,13 @@ class Stretch:
         return draws[np.append(length_order(rules.sides[draws.rows[:whole]]), np.arange(whole, len(draws)))]
 
     def _step_starts(self, draws: Draws) -> list[int]:
+        """The index in a window's draws at which each step begins."""
         rules = self._rules
         if rules.batches:
-            return list(
-                takewhile(lambda start: start < len(draws), accumulate(cycle(rules.batches), initial=0))
-            )
+            endless = accumulate(cycle(rules.batches), initial=0)
+            return list(takewhile(lambda start: start < len(draws), endless))
         assert rules.lengths is not None and rules.max_tokens
+        # Each step takes as many rows as fit, which a binary search in the running total finds.
         tokens_before = np.append(0, np.cumsum(rules.lengths[draws.rows]))
         starts, start = [], 0
         while start < len(draws):
@@ -167,16 +196,19 @@ class Stretch:
             fitting = tokens_before.searchsorted(tokens_before[start] + rules.max_tokens, side="right") - 1
             start = max(int(fitting), start + rules.min_rows)
         if len(starts) > 1:
-            # The last two steps share their tokens, or each window could end in a step of a row or two.
+            # The last two steps split their tokens evenly, or a window could end in a step of a row or two,
+            # whose noisy gradient would weigh as much as any other.
             middle = tokens_before.searchsorted((tokens_before[starts[-2]] + tokens_before[-1]) / 2)
             starts[-1] = min(starts[-1], max(int(middle), starts[-2] + rules.min_rows))
         return starts
 
 
 def length_order(sides: Indices) -> Indices:
-    """Sorts rows by their longest side, and rows that tie so that the other sides are alike too."""
+    """The indices that sort rows by their longest side, and ties so that the other sides are close too."""
     if sides.shape[1] == 1:
         return np.argsort(sides[:, 0], kind="stable")
     longest = sides.max(axis=1)
     # The direction alternates, so that where the length goes up by one, the sides barely change.
-    return np.lexsort([(sides[:, 0] - sides[:, -1]) * (longest % 2 * 2 - 1), longest])
+    direction = longest % 2 * 2 - 1
+    imbalance = sides[:, 0] - sides[:, -1]
+    return np.lexsort([imbalance * direction, longest])

@@ -12,9 +12,16 @@ _DISTINCT_ROWS = 64
 
 
 class SyntheticDataset(Dataset[tuple[Tensor, int]]):
-    """Rows of (input, class), the same on every rank. `collate` gives batches in `memory_format`.
+    """Random pairs of (input, class), the same on every rank. Only 64 are distinct, to save memory.
 
-    Floats are normal, and integers run from 0 up to `high`: a vocabulary's size, say.
+    Args:
+        rows: The length of the dataset.
+        shape: The shape of one input.
+        classes: The number of classes.
+        dtype: The inputs' type. Floats are standard normal, and integers uniform.
+        high: Integer inputs are below this, such as a vocabulary's size.
+        memory_format: The layout of the batches that `collate` makes.
+        seed: Decides the values.
     """
 
     def __init__(
@@ -50,6 +57,7 @@ class SyntheticDataset(Dataset[tuple[Tensor, int]]):
         return self._inputs[index], self._classes[index]
 
     def collate(self, rows: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+        """Stacks rows into (inputs, classes), in the dataset's `memory_format`."""
         inputs = torch.cat([values[None] for values, _ in rows])
         classes = torch.tensor([label for _, label in rows])
         return inputs.contiguous(memory_format=getattr(torch, self._format)), classes

@@ -9,10 +9,11 @@ from .checks import checked_weights
 
 
 def class_balanced_weights(labels: ArrayLike) -> NDArray[np.float64]:
-    """Weights under which every class is drawn equally often.
+    """Sampling weights under which every class is drawn equally often.
 
-    `labels` is one class per row, or a rows x classes matrix of 0 and 1. In a matrix, a row gets the
-    weight of its rarest class, and the rows with none form a class of their own.
+    Args:
+        labels: One class for each row, or a multi-label matrix of 0 and 1, rows by classes. In a matrix, a
+            row gets the weight of its rarest class, and the rows with none form a class of their own.
     """
     values = np.asarray(labels)
     if values.size == len(values):
@@ -28,10 +29,13 @@ def class_balanced_weights(labels: ArrayLike) -> NDArray[np.float64]:
 def mixing_weights(
     datasets: Sequence[Sized], weights: ArrayLike | None = None, *, temperature: float | None = None
 ) -> NDArray[np.float64]:
-    """Weights for the rows of `ConcatDataset(datasets)`.
+    """Sampling weights for the rows of `ConcatDataset(datasets)`, which mix the datasets in set proportions.
 
-    Each dataset's share of the draws follows `weights`, or else its size to the power of 1 / `temperature`:
-    1 keeps the sizes' proportions, and higher values even them out.
+    Args:
+        datasets: The datasets, in the order in which they are concatenated.
+        weights: Each dataset's proportion of the draws. They need not sum to 1.
+        temperature: Instead of `weights`, makes the proportions follow size ** (1 / temperature). 1 keeps
+            those of the sizes, and higher values even them out.
     """
     if (weights is None) == (temperature is None):
         raise ValueError("give either weights or temperature")

@@ -14,7 +14,12 @@ _WRAPPER_METHODS = ("__iter__", "__getitem__", "set_epoch")
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Calls `set_epoch` on a loader, or a list or dict of them, and on every sampler and dataset inside."""
+    """Calls `set_epoch` on a loader and on every sampler and dataset inside it, however they are wrapped.
+
+    Args:
+        loader: A loader, sampler or dataset, or a list or dict of them.
+        epoch: The epoch, counted from 0.
+    """
     for part in parts_of(loader):
         if callable(getattr(type(part), "set_epoch", None)):
             part.set_epoch(epoch)
@@ -28,7 +33,10 @@ def _follows_epochs(dataset: Any) -> bool:
 
 
 def parts_of(thing: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """All that it holds, and last itself, so that a wrapper has the last word on what it wraps."""
+    """Yields the samplers, datasets and containers inside `thing`, and last `thing` itself.
+
+    That order gives a wrapper the last word on what it wraps. `seen` has the ids of what was visited.
+    """
     seen = set() if seen is None else seen
     if id(thing) in seen:
         return
@@ -60,12 +68,12 @@ def _is_a_source(thing: Any) -> bool:
 
 
 def is_distributed(source: Any) -> bool:
-    """Whether a sampler or stream, or one inside it, yields one rank's share."""
+    """Whether a sampler or stream, or one inside it, yields only one rank's rows."""
     return any(hasattr(type(part), "__iter__") and knows_its_rank(part) for part in parts_of(source))
 
 
 def knows_its_rank(thing: Any) -> bool:
-    """By the attributes that ours, torch's, Accelerate's and Hugging Face's datasets have."""
+    """Whether it has a rank and a world size, under our names, torch's, Accelerate's or Hugging Face's."""
     pairs = (("num_replicas", "rank"), ("world_size", "rank"), ("num_processes", "process_index"))
     holders = thing, getattr(thing, "_distributed", None)
     return any(

@@ -273,7 +273,7 @@ def test_a_workers_error_keeps_its_message():
         ({"seed": None}, "seed"),
         ({"subset": [5]}, "row 5"),
         ({"subset": [True] * 5}, "mask"),
-        ({"subset": 3}, "share"),
+        ({"subset": 3}, "fraction"),
         ({"weights": [1, 1, 0, 0, 0], "replacement": False, "epoch_size": 3}, "2 have a weight"),
         ({"dataset": iter([1]), "weights": [1]}, "a stream takes"),
     ],

@@ -1,38 +1,35 @@
 """The plan's steps as a batch sampler, for code that builds its own DataLoader."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from ..batching import Cutter, cut_for_own_loop
 from ..checks import check_whole
 from ..drawing import Draws, Identity
+from ..lengths import Lengths, measure
 from ..plan import Plan
 from ..position import Resumable
 from ..ranks import find_place
-from ..seeding import generators_restored, seed_generators
 from ..shares import Indexable
-
-Lengths = ArrayLike | Callable[[Any], Any]
-"""A length, or several, for each row; or a function that gives them for one item of the dataset."""
-
-
-def measure(dataset: Indexable, lengths: Lengths | None) -> ArrayLike | None:
-    if not callable(lengths):
-        return lengths
-    # Under one seed, so that all ranks get the same lengths from a dataset that crops at random.
-    with generators_restored():
-        seed_generators(0)
-        return [lengths(dataset[row]) for row in range(len(dataset))]
 
 
 class BucketBatchSampler(Resumable, Sampler[list[int]]):
-    """Yields this rank's rows of each step: of like length, and at like cost to the other ranks'.
+    """A `batch_sampler` that groups rows of similar length, and gives all ranks about the same work.
 
-    `global_batch` or `max_tokens` is the size of a whole step. Where a step has fewer rows than there
-    are ranks, the others repeat one, with a loss weight of 0. Further keywords go to Plan.
+    A rank with long rows gets fewer of them, so multiply each batch's mean loss by its entry in
+    `loss_weights()`. Where a step has fewer rows than there are ranks, the others repeat one at weight 0.
+
+    Args:
+        dataset: A map-style dataset.
+        global_batch: The rows in a step, over all ranks.
+        lengths: A length, or several, for each row; or a function that gives them for one item.
+        max_tokens: Instead of `global_batch`, the most tokens in a step over all ranks, without padding.
+        num_replicas: The world size. By default, it and `rank` are detected.
+        rank: This process's global rank.
+        group: The torch.distributed group to split the data over, if not the default one.
+        **planning: Further arguments of `Plan`, such as `seed` or `drop_last`.
     """
 
     def __init__(
@@ -75,7 +72,7 @@ class BucketBatchSampler(Resumable, Sampler[list[int]]):
         last = start + len(self)
         if start == last:
             self._move_to(epoch + 1)
-        for number, (step, mine) in enumerate(self._shares(epoch, start), start + 1):
+        for number, (step, mine) in enumerate(self._steps_and_my_rows(epoch, start), start + 1):
             self._consumed = number
             if number == last:
                 # Before the last batch and not after it, since many loops stop at len().
@@ -84,17 +81,23 @@ class BucketBatchSampler(Resumable, Sampler[list[int]]):
             yield rows if step.size is None else [(row, step.size) for row in rows]
 
     def loss_weights(self) -> list[float]:
-        """For each batch of the coming pass, what makes DDP's average of mean losses the step's mean."""
-        shares = self._shares(self.epoch, self._pass_start)
-        return [len(mine) * self.num_replicas / len(step) for step, mine in shares]
+        """A factor for each batch's mean loss in the coming pass. DDP's average is then the step's mean."""
+        steps = self._steps_and_my_rows(self.epoch, self._pass_start)
+        return [len(mine) * self.num_replicas / len(step) for step, mine in steps]
 
-    def _shares(self, epoch: int, start: int) -> Iterator[tuple[Draws, Draws]]:
+    def _steps_and_my_rows(self, epoch: int, start: int) -> Iterator[tuple[Draws, Draws]]:
         cutter = Cutter(world_size=self.num_replicas)
         for step in self.plan.epoch(epoch).steps(start):
-            yield step, step[cut_for_own_loop(step, self.plan.sides_of(step), cutter)[self.rank]]
+            parts = cut_for_own_loop(step, self.plan.sides_of(step), cutter)
+            yield step, step[parts[self.rank]]
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """Workers read ahead of the loop, so with them give the batches `consumed` in this pass."""
+        """The position, in plain values that load on any world size.
+
+        Args:
+            consumed: The batches that the loop has used in this pass. Give it if the DataLoader has workers,
+                since they read ahead.
+        """
         if consumed is None:
             return super().state_dict()
         check_whole(0, consumed=consumed)
