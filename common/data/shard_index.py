@@ -150,9 +150,13 @@ def look_up(paths: Sequence[Path]) -> tuple[list[Shard], Indices]:
 def write_shards(
     samples: Iterable[Mapping[str, Any]], folder: StrPath, *, max_rows: int = 10_000, max_bytes: int = 2**30
 ) -> Path:
-    """Writes samples such as `{"jpg": data, "cls": 3}` into a new folder, which appears whole or not at all.
+    """Writes samples as tar shards with an index. Equal samples give equal bytes.
 
-    `__key__` names a sample; the default is its number. Equal samples give equal bytes.
+    Args:
+        samples: Dicts such as `{"jpg": data, "cls": 3}`. `__key__` names one; the default is its number.
+        folder: A new folder, which appears whole or not at all.
+        max_rows: The most samples in a shard.
+        max_bytes: About the most bytes in a shard.
     """
     check_whole(1, max_rows=max_rows, max_bytes=max_bytes)
     folder = Path(folder)

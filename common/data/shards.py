@@ -23,10 +23,12 @@ _MOST_OPEN_FILES = 256
 
 
 class TarShards(Dataset[Any]):
-    """The samples of a folder of tars, a list of tars, or a pattern such as `train-{000..146}.tar`.
+    """WebDataset tars as a map-style dataset. A row is a dict of `__key__` and the sample's fields.
 
-    A row is a dict of `__key__` and the sample's fields, or what `transform` makes of that. With
-    `decode`, text, integers, JSON and NumPy arrays are read as such; all else stays bytes.
+    Args:
+        source: A folder of tars, a list of tars, a glob, or a pattern such as `train-{000..146}.tar`.
+        transform: Applied to each row's dict.
+        decode: Reads text, integers, JSON and NumPy arrays as such. All else stays bytes.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """Data that can only be read from its start, and whose length may be unknown.
 
-Every rank reads the whole stream under one seed and keeps its share. That needs no communication, and
+Every rank reads the whole stream under one seed and keeps its own rows. That needs no communication, and
 all ranks find the end at the same step.
 """
 
@@ -202,7 +202,14 @@ def shard_batches(
 ) -> ShardedBatches:
     """Deals a reader's batches to the ranks in turn, and inside a DataLoader to its workers too.
 
-    All ranks get equally many: in a short last round, those without a batch repeat one at weight 0.
+    Args:
+        reader: Returns an iterator of batches, the same on every rank.
+        rank: This process's global rank. By default, it and `world_size` are detected.
+        world_size: The number of data-parallel ranks.
+        drop_last: Drops a last round that has fewer batches than ranks. Otherwise a rank without a batch
+            repeats one, with `weight` 0.
+        seed: Seeds the global generators while the reader runs.
+        group: The torch.distributed group to split the data over, if not the default one.
     """
     if not callable(reader):
         raise TypeError("the reader must be a function that returns an iterator of batches")

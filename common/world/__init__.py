@@ -17,7 +17,11 @@ __all__ = ["DistributedWorld", "World", "choose_device", "join"]
 
 
 def join(device: str = "auto") -> World:
-    """The world that the launcher's variables describe, with each process on its local rank's GPU."""
+    """Joins the job that the launcher's variables describe, with each process on its local rank's GPU.
+
+    Args:
+        device: `cpu`, `cuda`, or `auto` for CUDA where there is a GPU.
+    """
     starter = environment.starter()
     if starter == "srun":
         # torch.distributed reads only the variables that torchrun would have set.

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Pulse:
-    """A rank's signs of life, from which the watchdog tells that a job hangs, and on which rank."""
+    """A rank's heartbeat, from which the watchdog tells that a job hangs, and on which rank."""
 
     def __init__(self) -> None:
         self.beats = self.meetings = self.watchers = 0
@@ -39,7 +39,17 @@ class Pulse:
 
 
 class World:
-    """Every rank must make the same calls in the same order, `post` and `posts` excepted."""
+    """The collectives of a job, whichever launcher started it. This base class is a single process.
+
+    Every rank must make the same calls in the same order, `post` and `posts` excepted.
+
+    Args:
+        device: Where this rank computes.
+        rank: This process's global rank.
+        size: The world size.
+        local_rank: This process's rank on its node.
+        local_size: The number of ranks on this node.
+    """
 
     engine = "one process"
     has_process_group = False
@@ -57,14 +67,14 @@ class World:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Sums over ranks, in place."""
+        """All-reduce: sums the tensor over the ranks, in place, and returns it."""
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrites the tensor with `source`'s."""
 
     def exchange(self, slices: Tensor) -> Tensor:
-        """Sends row r of `slices` to rank r. Row r of the result came from rank r."""
+        """All-to-all: sends row r of `slices` to rank r. Row r of the result came from rank r."""
         return slices
 
     def start_exchange(self, slices: Tensor, room: Tensor) -> Callable[[], Tensor]:
@@ -73,7 +83,7 @@ class World:
         return lambda: received
 
     def gather_into(self, slices: Tensor, mine: Tensor) -> None:
-        """Overwrites row r of `slices` with rank r's `mine`."""
+        """All-gather: overwrites row r of `slices` with rank r's `mine`."""
         slices[self.rank] = mine
         for owner, row in enumerate(slices):
             self.broadcast(row, owner)

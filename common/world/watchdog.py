@@ -1,4 +1,4 @@
-"""Ends a job in which no rank gets on any more, and names the rank that holds it up."""
+"""Ends a job in which no rank makes progress, and names the rank that holds it up."""
 
 import json
 import socket

@@ -16,10 +16,18 @@ from .samplers import DistributedSampler
 
 
 class DistributedProxySampler(DistributedSampler):
-    """Splits what any sampler, or batch sampler, yields.
+    """Splits what any sampler, or batch sampler, yields among the ranks.
 
-    Every rank runs it under the same seed, set in torch, NumPy and `random` and in the generators that
-    it holds as attributes. It must draw from no other source of chance.
+    Args:
+        sampler: Every rank runs it under the same seed, set in torch, NumPy and `random` and in the
+            generators that it holds as attributes. It must draw from no other source of chance.
+        num_replicas: The world size. By default, it and `rank` are detected.
+        rank: This process's global rank.
+        seed: Decides the order. It must be the same on every rank.
+        drop_last: Leaves out the last rows, where they don't divide among the ranks.
+        even_divisible: Without `drop_last`, repeats the first rows so that all ranks get as many. False, for
+            evaluation, gives some ranks one row fewer instead.
+        group: The torch.distributed group to split the data over, if not the default one.
     """
 
     def __init__(

@@ -26,10 +26,16 @@ def distribute(
     even_divisible: bool | None = None,
     group: Any = None,
 ) -> Any:
-    """A copy that yields this rank's share, with every other setting kept, the batch size of a rank too.
+    """Returns a copy of a DataLoader that yields only this rank's rows, with every other setting kept.
 
-    A loader that is split already comes back as it is. By default a few rows are repeated, so that all
-    ranks take the same steps. For evaluation, `even_divisible=False` repeats none.
+    Args:
+        dataloader: Its batch size stays one rank's. If it is split already, it comes back as it is.
+        rank: This process's global rank. By default, it and `world_size` are detected.
+        world_size: The number of data-parallel ranks.
+        seed: Decides the order. It must be the same on every rank.
+        even_divisible: By default a few rows are repeated, so that all ranks take the same steps. False, for
+            evaluation, repeats none.
+        group: The torch.distributed group to split the data over, if not the default one.
     """
     if isinstance(dataloader, Loader):
         return dataloader

@@ -21,8 +21,16 @@ _CHUNK = 65_536
 class DistributedSampler(Resumable, torch.utils.data.DistributedSampler[int]):
     """torch's sampler, but it reshuffles by itself, resumes on any world size, and holds no list of rows.
 
-    Where the rows don't divide among the ranks, the first are repeated, or with `drop_last` the last are
-    left out. With `even_divisible=False` and no `drop_last`, some ranks get one row fewer instead.
+    Args:
+        dataset: Anything with a length.
+        num_replicas: The world size. By default, it and `rank` are detected.
+        rank: This process's global rank.
+        shuffle: Whether each epoch has a new random order.
+        seed: Decides the order. It must be the same on every rank.
+        drop_last: Leaves out the last rows, where they don't divide among the ranks.
+        even_divisible: Without `drop_last`, repeats the first rows so that all ranks get as many. False, for
+            evaluation, gives some ranks one row fewer instead.
+        group: The torch.distributed group to split the data over, if not the default one.
     """
 
     def __init__(
@@ -118,8 +126,21 @@ class DistributedSampler(Resumable, torch.utils.data.DistributedSampler[int]):
 class DistributedWeightedRandomSampler(DistributedSampler):
     """One weighted draw from the whole dataset, split over the ranks, so the weights hold at any size.
 
-    An epoch has as many draws as there are rows, or `num_samples` in all, or `num_samples_per_rank` on
-    each rank. A `generator` gives only its initial seed. `shuffle` is there for MONAI's callers.
+    Args:
+        dataset: Anything with a length.
+        weights: A sampling weight for each row.
+        num_samples_per_rank: The draws in an epoch on each rank.
+        num_replicas: The world size. By default, it and `rank` are detected.
+        rank: This process's global rank.
+        seed: Decides the order. It must be the same on every rank.
+        replacement: Whether a row may be drawn more than once in an epoch.
+        num_samples: The draws in an epoch on all ranks together. The default is the number of rows.
+        generator: Its initial seed replaces `seed`.
+        shuffle: Ignored. MONAI's callers pass it.
+        drop_last: Leaves out the last rows, where they don't divide among the ranks.
+        even_divisible: Without `drop_last`, repeats the first rows so that all ranks get as many. False, for
+            evaluation, gives some ranks one row fewer instead.
+        group: The torch.distributed group to split the data over, if not the default one.
     """
 
     def __init__(
