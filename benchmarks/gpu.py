@@ -36,8 +36,8 @@ _ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "compile")
 _ON_ALL_CARDS = ("exact", "scaling")
 PARTS = (*TESTS, *_ON_ONE_CARD, *_ON_ALL_CARDS)
 
-_MODULES = ["accelerate", "babel", "hypothesis", "matplotlib", "msgspec", "num2words", "pytest", "sacrebleu"]
-_MODULES += ["simplejpeg", "soundfile", "soxr", "tomli_w", "torchvision", "transformers", "tyro", "xdist"]
+_MODULES = """accelerate babel chardet hypothesis matplotlib msgspec num2words pytest sacrebleu simplejpeg
+    soundfile soxr tomli_w torchvision transformers tyro xdist"""
 _FIGURES = "figures.jsonl"
 
 
@@ -129,7 +129,7 @@ def main() -> int:
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}. The choices are: {', '.join(PARTS)}.")
-    if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
+    if missing := [name for name in _MODULES.split() if not importlib.util.find_spec(name)]:
         parser.error(
             f"these modules are missing: {', '.join(missing)}. Install them, or put them on PYTHONPATH."
         )

@@ -12,6 +12,7 @@ from pathlib import Path
 from common.cli import launchers, link, network
 from common.cli.rank import Job, run_rank
 from common.cli.supervisor import supervise
+from common.data.environment import local_place
 from common.runtime import launched
 from common.runtime.errors import InputError
 from common.settings import Machine
@@ -73,7 +74,7 @@ def _without_dry_run(job: Job) -> list[str]:
 
 def _check_against(starter: str | None, machine: Machine) -> None:
     """The flags must not promise other processes than those which the user's own launcher has started."""
-    started = int(os.environ.get("HOROVOD_LOCAL_SIZE" if starter == "horovod" else "LOCAL_WORLD_SIZE", 1))
+    _, started = local_place()
     if machine.launcher not in ("auto", starter) or machine.nproc not in (None, started) or machine.dry_run:
         raise InputError(
             f"{starter} has started this process already, as one of {started} on this node,"

@@ -78,7 +78,8 @@ class Stepper:
         for module in (model, *self._extras.values()):
             if isinstance(module, nn.Module):
                 _copy_from_rank_0(module, world)
-        self.updater, self.average = Updater(optimizer, model), WeightAverage(model, settings)
+        self.updater = Updater(optimizer, model)
+        self.average = WeightAverage(model, settings)
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._stats, self._times = RunningStats(model, world.device), RankTimes(world)
         self._scale = LossScale() if settings.precision == "fp16" else None
