@@ -16,9 +16,10 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_recipe_packs_and_trains_without_fast_jpeg(here):
+def test_the_recipe_packs_and_trains_without_its_jpeg_tricks(here):
     recipes.copy("imagenet", "unhurried")
     Path("unhurried/fast_jpeg.py").unlink()
+    Path("unhurried/gpu_jpeg.py").unlink()
     views = Path("unhurried/views.py")
     lines = views.read_text().splitlines(keepends=True)
     kept = [line for line in lines if "Delete this line with fast_jpeg.py" not in line]
