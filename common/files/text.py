@@ -17,17 +17,6 @@ log = logging.getLogger(__name__)
 
 ENCODING_ADVICE = "Save it as UTF-8, or if it is a data file, name its encoding with --encoding."
 
-# What today's editors and spreadsheets write. With DOS, Mac and mainframe code pages among the candidates,
-# chardet misreads English that has only a few accents. --encoding takes any that Python knows.
-_CANDIDATES = (
-    *("ascii", "utf-8", "utf-8-sig"),
-    *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
-    *("iso8859-2", "koi8-r", "koi8-u", "big5hkscs", "euc_jis_2004", "gb18030"),
-)
-# Of the ASCII before the first accent. Much more, and an English beginning outvotes a few Czech lines.
-_CONTEXT_BYTES = 128
-
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedIOBase]:
@@ -80,16 +69,21 @@ def encoding_of(raw: bytes, path: Path, is_whole: bool = True, encoding: str | N
         raise InputError(f"{path} is a zip archive or a workbook, not text. Unpack it, or save it as CSV.")
     if encoding is not None:
         _check_name(encoding)
-        _check_decodes(raw, encoding, path, is_whole)
+        _decoded(raw, encoding, path, is_whole)
         return encoding
 
-    detected = _detect(raw, path)
-    _check_decodes(raw, detected, path, is_whole)
+    detected = _detect(raw)
+    text = _decoded(raw, detected, path, is_whole)
     if not detected.startswith("utf"):
-        # Any bytes are valid in some code page, so one damaged byte would garble a UTF-8 file's every accent.
-        if _is_mostly_utf8(raw):
-            _check_decodes(raw, "utf-8", path, is_whole)
-        log.warning("%s is not UTF-8; reading it as %s. For data, --encoding overrules this.", path, detected)
+        # Nearly any bytes are valid in some code page, damaged UTF-8 too. Only a person can tell.
+        example = re.search(r"\S{0,20}[^\x00-\x7f].{0,40}", text)
+        log.warning(
+            "%s is not UTF-8; reading it as %s, which gives %r. If that is garbled, name the data's encoding"
+            " with --encoding. For a damaged UTF-8 file, --encoding utf-8 names the line.",
+            path,
+            detected,
+            example[0] if example else text[:60],
+        )
     return detected
 
 
@@ -98,26 +92,16 @@ def encoding_key(encoding: str | None) -> str:
     return f"chardet {version('chardet')}" if encoding is None else encoding
 
 
-def _detect(raw: bytes, path: Path) -> str:
-    # ASCII leaves nothing to detect, and is read as UTF-8 because `raw` may be only a file's beginning.
-    if raw.isascii() and b"\0" not in raw:
-        return "utf-8"
-    import chardet  # Takes 0.1 s, which a command that reads only an ASCII config need not spend.
+def _detect(raw: bytes) -> str:
+    import chardet  # Takes 0.1 s, which a command that reads no file need not spend.
 
-    # chardet scores only the first 16 KB that it is given, so those must hold the accented letters.
-    first_accent = re.search(rb"[\x80-\xff]", raw)
-    start = max(0, first_accent.start() - _CONTEXT_BYTES) if first_accent else 0
-    sample = raw[start - start % 4 :]  # In whole units of UTF-16 and UTF-32.
-    found = chardet.detect(
-        sample,
-        max_bytes=len(sample),
-        include_encodings=_CANDIDATES,
-        no_match_encoding=None,
-        compat_names=False,
-    )
-    if found["encoding"] is None:
-        raise InputError(f"{path} is not a text file, or not in a usual encoding. {ENCODING_ADVICE}")
-    return found["encoding"]
+    # All of `raw`, since the first accent may come late. With DOS, Mac and mainframe code pages among the
+    # candidates, English that has only a few accents is misread.
+    name = chardet.detect(
+        raw, max_bytes=len(raw) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False
+    )["encoding"]
+    # ASCII is part of UTF-8, and `raw` may be only a file's beginning. Many control codes give no name.
+    return "utf-8" if name is None or name == "ascii" else name
 
 
 def _check_name(encoding: str) -> None:
@@ -129,22 +113,14 @@ def _check_name(encoding: str) -> None:
         ) from None
 
 
-def _check_decodes(raw: bytes, encoding: str, path: Path, is_whole: bool) -> None:
+def _decoded(raw: bytes, encoding: str, path: Path, is_whole: bool) -> str:
     try:
-        codecs.getincrementaldecoder(encoding)().decode(raw, final=is_whole)
+        return codecs.getincrementaldecoder(encoding)().decode(raw, final=is_whole)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise InputError(
             f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {encoding.upper()}."
-            f" The file is damaged or in another encoding. {ENCODING_ADVICE}"
+            f" The file is damaged, in another encoding, or not text. {ENCODING_ADVICE}"
         ) from None
     except UnicodeError as error:  # Such as UTF-16 without a byte order mark.
         raise InputError(f"{path} is not valid {encoding.upper()}: {error}. {ENCODING_ADVICE}") from None
-
-
-def _is_mostly_utf8(raw: bytes) -> bool:
-    """Whether there are at least as many valid UTF-8 characters beyond ASCII as there are invalid bytes."""
-    valid = raw.decode("utf-8", "ignore")
-    beyond_ascii = len(valid) - len(valid.encode("ascii", "ignore"))
-    invalid_bytes = len(raw) - len(valid.encode())
-    return beyond_ascii >= invalid_bytes

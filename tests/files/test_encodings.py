@@ -37,10 +37,20 @@ def test_the_encoding_is_detected(read, text, encoding, packed):
     assert read(packed(text.encode(encoding))) == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1250", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_the_first_accent_may_come_late(read, encoding):
-    text = ENGLISH + POLISH + "Czy mówisz po polsku? Proszę mówić wolniej.\n"
+    text = ENGLISH + "Müller paid £5 at the café.\n"
     assert read(text.encode(encoding)) == text
+
+
+def test_a_damaged_utf8_file_is_shown_as_it_is_read_and_the_flag_names_its_line(read, caplog):
+    raw = "Zwei Männer stehen draußen.\nEin Mädchen läuft.\n".encode() + b"\xf1\n"
+    garbled = read(raw).split()[1]
+    assert garbled != "Männer"
+    assert garbled in caplog.text
+    assert "--encoding utf-8 names the line" in caplog.text
+    with pytest.raises(InputError, match="line 3: byte 0xf1 is not valid UTF-8"):
+        read(raw, "utf-8")
 
 
 def test_a_stream_that_begins_as_ascii_goes_on_as_utf8(tmp_path, monkeypatch):
@@ -67,8 +77,7 @@ def test_a_detected_code_page_is_announced_and_a_given_one_overrules_it(read, ca
         (b"a\nb\xf1\n", "utf-8", "line 2: byte 0xf1 is not valid UTF-8.*--encoding"),
         (b"a\n\x81\n", "cp1252", "line 2: byte 0x81 is not valid CP1252.*--encoding"),
         (b"a\0\n\0", "utf-16", "not valid UTF-16.*--encoding"),
-        (POLISH.encode() + b"\xf1\n", None, "line 3: byte 0xf1 is not valid UTF-8.*--encoding"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(range(64)), None, "is not a text file.*--encoding"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(64)), None, "or not text.*--encoding"),
     ],
 )
 def test_a_wrong_name_or_unfitting_bytes_are_refused(read, raw, encoding, message):

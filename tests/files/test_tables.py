@@ -121,7 +121,6 @@ def test_a_doubtful_header_is_for_the_user_to_decide(tmp_path):
         ("a.csv", CLEAN + "one, two,1\n", "line 7: 3 cells, not 2"),
         ("a.csv", CLEAN + "alone\n", "line 7: 1 cells, not 2"),
         ("a.csv", CLEAN + '"never closed,1\nmore,0\n', "line 7: .*must end with one"),
-        ("a.csv", CLEAN.encode() + b"\xff,1\n", "line 7: byte 0xff is not valid UTF-8"),
         ("a.csv", b"PK\x03\x04rest", "workbook"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
@@ -139,3 +138,8 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
     lines = ["a\u2028b", "c\x85d", "e\rf", "", "g\x0ch"]
     (tmp_path / "a.txt").write_bytes("\r\n".join(lines).encode())
     assert split_lines(read_text(tmp_path / "a.txt")) == lines
+
+
+def test_a_byte_that_does_not_fit_the_given_encoding_is_named_with_its_line(tmp_path):
+    with pytest.raises(InputError, match=r"a\.csv, line 7: byte 0xff is not valid UTF-8"):
+        table(tmp_path, "a.csv", CLEAN.encode() + b"\xff,1\n", encoding="utf-8")
