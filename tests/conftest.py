@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # No test may reach the network, and all but the CUDA tests want several processes on the CPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"

@@ -6,11 +6,12 @@ Start with `make_loader`. To see how it works, read these modules in order:
     drawing     Which row of the dataset an epoch visits at each position.
     plan        Which rows form each optimizer step. It knows neither rank nor world size.
     batching    How a step is cut into micro-batches, which the ranks take in turn.
-    shares      Loads one rank's micro-batches, each row under a seed of its own.
+    fetching    Reads and collates one micro-batch, each row under a seed of its own.
+    shares      Loads one rank's micro-batches of each step.
     loader      `make_loader`, which puts those together.
 
 A "row" is one example of the dataset. `drop_in` has samplers for code that builds its own DataLoader. This
-folder needs only torch and NumPy, and works when copied into another project.
+folder needs only torch and NumPy. It installs alone as `samestep_data`, and works when copied.
 """
 
 from importlib import import_module
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from .synthetic import SyntheticDataset
     from .weights import class_balanced_weights, mixing_weights
     from .wrappers import set_epoch
+
+__version__ = "0.1.0"
 
 __all__ = [
     "BucketBatchSampler",

@@ -1,6 +1,7 @@
 """Puts the ranks' evaluation outputs back in dataset order."""
 
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,37 @@ from .order import Indices
 from .ranks import Place
 
 
-def gather_in_order(outputs: Any, rows: Sequence[Indices], place: Place) -> Any:
+@dataclass
+class Evaluated:
+    """What a rank was given in an evaluation pass, as positions."""
+
+    batches: list[Indices] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)
+    """The rows that have loaded as None."""
+
+
+def gather_in_order(outputs: Any, rows: Sequence[Indices], place: Place, missing: Sequence[int] = ()) -> Any:
     """Does the work of `Loader.gather`.
 
     Args:
         outputs: This rank's outputs, in any of the forms that `Loader.gather` takes.
         rows: The positions in each batch that this rank was given. A filler has none, but one output.
         place: This process's rank, and its way to the others.
+        missing: The positions of this rank's rows that have loaded as None.
     """
     if isinstance(outputs, Mapping):
-        return {name: gather_in_order(values, rows, place) for name, values in outputs.items()}
+        return {name: gather_in_order(values, rows, place, missing) for name, values in outputs.items()}
     if isinstance(outputs, list) and outputs and len(outputs) == len(rows) and _are_fields(outputs, rows):
         names = outputs[0] if isinstance(outputs[0], Mapping) else range(len(outputs[0]))
-        fields = {name: gather_in_order([output[name] for output in outputs], rows, place) for name in names}
+        fields = {
+            name: gather_in_order([output[name] for output in outputs], rows, place, missing)
+            for name in names
+        }
         return fields if isinstance(outputs[0], Mapping) else tuple(fields.values())
 
     # A fault is sent on like a result, or the ranks that have none would wait for ever.
-    by_rank = place.gather((_by_batch(outputs, rows), list(rows)))
-    for rank, (batches, their_rows) in enumerate(by_rank):
+    by_rank = place.gather((_by_batch(outputs, rows), list(rows), list(missing)))
+    for rank, (batches, their_rows, _) in enumerate(by_rank):
         if batches is None or not their_rows:
             raise ValueError(
                 f"gather needs an output for each of the {len(their_rows)} batches of the last pass, with"
@@ -35,15 +49,17 @@ def gather_in_order(outputs: Any, rows: Sequence[Indices], place: Place) -> Any:
             )
     real = [
         (batch, ids)
-        for batches, their_rows in by_rank
+        for batches, their_rows, _ in by_rank
         for batch, ids in zip(batches or (), their_rows, strict=True)
         if len(ids)
     ]
+    if holes := [position for *_, theirs in by_rank for position in theirs]:
+        real.append(([None] * len(holes), np.array(holes)))
     order = np.argsort(np.concatenate([ids for _, ids in real]))
     parts = [batch for batch, _ in real]
     # Batches that were padded to different lengths can't be concatenated.
     row_shapes = {tuple(getattr(part, "shape", (0,)))[1:] for part in parts}
-    if len(row_shapes) == 1:
+    if len(row_shapes) == 1 and not holes:
         if isinstance(parts[0], torch.Tensor):
             return torch.cat(parts)[order]
         if isinstance(parts[0], np.ndarray):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import tee
+from dataclasses import dataclass, replace
+from itertools import chain, tee
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset
@@ -14,7 +15,7 @@ from .batching import Cutter, cut_for_own_loop
 from .checks import check_whole
 from .drawing import Draws, Identity
 from .drop_in import lightning
-from .gathering import gather_in_order
+from .gathering import Evaluated, gather_in_order
 from .lengths import Lengths, measure
 from .machine import auto_workers
 from .order import Indices
@@ -22,7 +23,7 @@ from .phases import Phase
 from .plan import Plan
 from .position import Resumable
 from .ranks import Place, find_place
-from .shares import Collate, Indexable, ShareLoader
+from .shares import Collate, Indexable, MicroBatch, ShareLoader
 from .streams import Stream, StreamPlan
 from .transfer import prefetched
 from .wrappers import is_distributed
@@ -87,8 +88,7 @@ class Loader(Resumable):
         self._place = place
         self._device = device
         self._fingerprint = fingerprint
-        # For `gather`: the positions of each batch of the latest evaluation pass.
-        self._evaluated: list[Indices] = []
+        self._evaluated = Evaluated()
         self._counts_whole_epochs = False
         # This caches `len` as (epoch, first step, batches), since counting micro-batches cuts every step.
         self._counted: tuple[int, int, int] | None = None
@@ -142,22 +142,26 @@ class Loader(Resumable):
         self._place.confirm()
         epoch = self.plan.epoch(self.epoch)
         consumed = self._pass_start
-        evaluated: list[Indices] = []
+        evaluated = Evaluated()
         # Workers prefetch, so they read a copy of the iterator, and the position counts only what is yielded.
-        for_workers, turns = tee(self._turns(consumed))
+        for_workers, for_fillers, turns = tee(self._turns(consumed), 3)
         # The filler is the step's first row.
         loaded = self._batches.batches(turn.mine or turn.step[:1] for turn in for_workers)
         finished = False
         try:
             with closing(loaded):
-                parts = prefetched(loaded, self._device) if self._device else loaded
+                filled = map(self._or_filler, loaded, for_fillers)
+                parts = prefetched(filled, self._device) if self._device else filled
                 for part, turn in zip(parts, turns, strict=True):
-                    self._describe(turn, part.noise_seed)
+                    # This leaves out a filler, and the rows that have loaded as None.
+                    is_there = np.isin(turn.mine.positions, part.draws.positions)
+                    self._describe(replace(turn, mine=turn.mine[np.flatnonzero(is_there)]), part.noise_seed)
                     # Counted here, so that a look at the first batch during a pass disturbs nothing.
                     if turn.ends_step:
                         consumed += 1
                     if not self.train:
-                        evaluated.append(turn.mine.positions)
+                        evaluated.batches.append(turn.mine.positions[is_there])
+                        evaluated.missing += turn.mine.positions[~is_there].tolist()
                     self._consumed, self._evaluated = consumed, evaluated
                     yield part.batch
             finished = True
@@ -169,6 +173,11 @@ class Loader(Resumable):
         if finished and self.epoch == epoch.number:
             self.dropped = epoch.dropped
             self._move_to(self.epoch + 1 if self.train else self.epoch)
+
+    def _or_filler(self, loaded: MicroBatch, turn: _Turn) -> MicroBatch:
+        if loaded.draws:
+            return loaded
+        return self._batches.or_filler(loaded, chain([turn.step], self.plan.epoch(turn.step.epoch).steps()))
 
     def _describe(self, turn: _Turn, noise_seed: int) -> None:
         """Sets the public attributes for the batch that is about to be yielded."""
@@ -189,12 +198,12 @@ class Loader(Resumable):
                 or tuple of those. All the items in one sequence will do too.
 
         Returns:
-            One item for each row, in dataset order and without fillers, on every rank's CPU. Rows of unequal
-                shapes come back as a list.
+            One item for each row, in dataset order and without fillers, on every rank's CPU. They come as a
+                list where their shapes differ, or where rows have loaded as None, which keep their places.
         """
         if self.train:
             raise ValueError("gather needs a loader made with train=False")
-        return gather_in_order(outputs, self._evaluated, self._place)
+        return gather_in_order(outputs, self._evaluated.batches, self._place, self._evaluated.missing)
 
 
 def make_loader(
@@ -341,9 +350,8 @@ def make_loader(
 
 
 def _is_indexable(dataset: Any) -> bool:
-    return not isinstance(dataset, IterableDataset) and all(
-        hasattr(dataset, name) for name in ("__len__", "__getitem__")
-    )
+    has_rows = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return has_rows and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
 def _refuse_replaced(options: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ class Purpose(IntEnum):
     SUBSET = 9  # Choosing a fraction of the rows.
     STREAM = 10  # Reading a stream that shuffles itself.
     FOREIGN_SAMPLER = 11  # Running the sampler inside a DistributedProxySampler.
+    HELD_GENERATOR = 12  # A generator that a dataset, transform, collator or model holds.
 
 
 def _mix(word: Any) -> Any:

@@ -51,7 +51,7 @@ def find_place(
     group: Any = None,
     local_rank: int | None = None,
 ) -> Place:
-    """Takes the rank from the arguments, else torch.distributed, else Horovod, else the environment.
+    """Takes the rank from the arguments, else torch.distributed, else Horovod, XLA or the environment.
 
     Args:
         rank: This process's global rank. Give it together with `world_size`, or leave both out.
@@ -86,14 +86,22 @@ def _running_horovod() -> Any:
     return horovod if horovod and horovod.is_initialized() else None
 
 
+def _running_xla() -> Any:
+    """Asking for a rank would start XLA's runtime, after which `torch_xla.launch` fails."""
+    xla = sys.modules.get("torch_xla")
+    return xla.runtime if xla and xla._XLAC._xla_runtime_is_initialized() else None
+
+
 def _joined(group: Any) -> Place | None:
-    """The place in a process group or Horovod job that is already running, if there is one."""
+    """The place in a process group, Horovod job or XLA job that is already running, if there is one."""
     if group is not None and (not _has_group() or dist.get_rank(group) < 0):
         raise ValueError("this process is not a member of the group that was given")
     if _has_group():
         return Place(dist.get_rank(group), dist.get_world_size(group), "torch.distributed", group)
     if horovod := _running_horovod():
         return Place(horovod.rank(), horovod.size(), "Horovod")
+    if (xla := _running_xla()) and xla.world_size() > 1:
+        return Place(xla.global_ordinal(), xla.world_size(), "torch_xla")
     return None
 
 

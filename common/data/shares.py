@@ -1,45 +1,22 @@
-"""Loads a rank's "share" of each step: the micro-batches of that step which the rank computes.
+"""Loads a rank's "share" of each step: the micro-batches of that step which the rank computes."""
 
-Before each row is read, the global generators are seeded from the row's position in the epoch. So its
-augmentation does not depend on which rank or worker reads it, or on what that one read before.
-"""
-
-import pickle
-import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import tee
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, default_collate
 
 from .drawing import Draws
-from .order import Purpose, key, keys
-from .seeding import generators_restored, seed_generators
-from .wrappers import set_epoch
+from .fetching import Collate, Fetch, Indexable, MicroBatch
 
-Collate = Callable[[list[Any]], Any]
+__all__ = ["Collate", "Indexable", "MicroBatch", "Share", "ShareLoader"]
 
 _FOR_WORKERS = ("timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
-
-
-class Indexable(Protocol):
-    """A map-style dataset: anything with a length and `dataset[row]`."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, row: Any, /) -> Any: ...
-
-
-class MicroBatch(NamedTuple):
-    """The input of one forward and backward pass."""
-
-    draws: Draws
-    """Which rows it holds."""
-    batch: Any
-    """What the collate function made of them."""
-    noise_seed: int
-    """Pass it to `seed_generators` before the forward pass, and dropout is the same on any rank."""
+# A filler has several rows where it can, since BatchNorm refuses one.
+_FILLER_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +31,8 @@ class Share:
     """This rank's micro-batches, by their index in the step."""
     on_device: dict[int, Any] = field(default_factory=dict)
     """The batches that have been copied to the device ahead of time, by the same index."""
+    missing: int = 0
+    """How many of this rank's rows have loaded as None. A micro-batch that has lost all holds a filler."""
 
 
 class ShareLoader:
@@ -83,10 +62,11 @@ class ShareLoader:
             # torch refuses these without workers, so a script would break on a smaller machine.
             options = {name: value for name, value in options.items() if name not in _FOR_WORKERS}
         self.dataset, self._jobs = dataset, _Jobs()
+        self._fetch = Fetch(dataset, collate or default_collate, seed, transform, train)
         self._loader = DataLoader(
-            _Fetch(dataset, collate or default_collate, seed, transform, train),
+            self._fetch,
             sampler=self._jobs,
-            # Each index is a whole micro-batch, which _Fetch collates itself, under a seed.
+            # Each index is a whole micro-batch, which Fetch collates itself, under a seed.
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
@@ -102,6 +82,20 @@ class ShareLoader:
             if isinstance(loaded, Exception):
                 raise loaded
             yield loaded
+
+    def or_filler(self, loaded: MicroBatch, spares: Iterable[Draws], rows: int = 1) -> MicroBatch:
+        """Gives a micro-batch whose rows were all None a batch of up to `rows` of the `spares`.
+
+        Its rank must still take a pass, or DDP would hang. Its `draws` stay empty, so it counts for nothing.
+        """
+        if loaded.draws:
+            return loaded
+        fetch = replace(self._fetch)  # The one that workers copy stays as it is.
+        for draws in spares:
+            for start in range(0, len(draws), rows):
+                if (filler := fetch.load(draws[start : start + rows])).draws:
+                    return loaded._replace(batch=filler.batch)
+        raise ValueError("every row of the dataset loads as None")
 
     def shares(
         self, steps: Iterable[Draws], cut: Callable[[Draws], list[Draws]], rank: int, world_size: int
@@ -121,12 +115,22 @@ class ShareLoader:
         batches = self.batches(job for _, parts in for_workers for job in parts[rank::world_size] or nothing)
         try:
             for step, parts in cuts:
-                mine = {index: next(batches) for index in range(rank, len(parts), world_size)}
+                indices = range(rank, len(parts), world_size)
+                mine = {
+                    index: self.or_filler(next(batches), self._spares(step), _FILLER_ROWS)
+                    for index in indices
+                }
                 if not mine:
                     next(batches)
-                yield Share(step, len(parts), mine)
+                missing = sum(len(parts[index]) - len(mine[index].draws) for index in indices)
+                yield Share(step, len(parts), mine, missing=missing)
         finally:
             batches.close()
+
+    def _spares(self, step: Draws) -> Iterator[Draws]:
+        yield step
+        everything = np.arange(len(self.dataset))
+        yield Draws(step.epoch, everything, everything, step.size)
 
 
 class _Jobs:
@@ -136,54 +140,6 @@ class _Jobs:
 
     def __iter__(self) -> Iterator[Draws | None]:
         return iter(self.parts)
-
-
-@dataclass
-class _Fetch(Dataset[MicroBatch | Exception | None]):
-    """The dataset as a worker sees it: indexed by a micro-batch's draws, it returns them collated."""
-
-    dataset: Indexable
-    collate: Collate
-    seed: int
-    transform: Callable[[Any], Any] | None
-    train: bool
-    epoch: int | None = None
-
-    def __getitem__(self, draws: Draws | None) -> MicroBatch | Exception | None:
-        try:
-            return None if draws is None else self._load(draws)
-        except Exception as error:
-            if not get_worker_info() or not _survives_pickling(error):
-                raise
-            # DataLoader would raise a copy with the traceback pasted into its message.
-            error.add_note(f"In a loader worker:\n{traceback.format_exc()}")
-            return error
-
-    def _load(self, draws: Draws) -> MicroBatch:
-        if self.train and draws.epoch != self.epoch:
-            # Here, it reaches the copy of the dataset that a persistent worker holds.
-            set_epoch(self.dataset, draws.epoch)
-            self.epoch = draws.epoch
-        row_seeds = keys(key(self.seed, Purpose.ROW, draws.epoch), draws.positions).tolist()
-        # A position is drawn once an epoch, so the first one names the micro-batch.
-        first = int(draws.positions[0])
-        with generators_restored():
-            items = []
-            for place, row in enumerate(draws.rows.tolist()):
-                seed_generators(row_seeds[place])
-                index = row if draws.size is None else (row, draws.size)
-                item = self.dataset[index] if draws.items is None else draws.items[place]
-                items.append(self.transform(item) if self.transform else item)
-            seed_generators(key(self.seed, Purpose.COLLATE, draws.epoch, first))
-            batch = self.collate(items)
-        return MicroBatch(draws.without_items(), batch, key(self.seed, Purpose.NOISE, draws.epoch, first))
-
-
-def _survives_pickling(error: Exception) -> bool:
-    try:
-        return str(pickle.loads(pickle.dumps(error))) == str(error)
-    except Exception:
-        return False
 
 
 def _unchanged(item: Any) -> Any:

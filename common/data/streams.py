@@ -16,6 +16,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from .checks import check_whole, checked_lengths, checked_sides
 from .drawing import Draws, Identity
+from .lengths import measure_items
 from .order import Indices, Purpose, key
 from .plan import Plan
 from .ranks import find_place
@@ -109,7 +110,7 @@ class StreamPlan:
         for more in _read_blocks(self.stream, self.block_rows, self.seed, epoch):
             block += more
             if self.max_tokens and self.lengths:
-                tokens += int(checked_lengths(list(map(self.lengths, more)), len(more)).sum())
+                tokens += int(checked_lengths(measure_items(more, self.lengths), len(more)).sum())
             if tokens >= _STEPS_IN_A_BLOCK * (self.max_tokens or 0):
                 yield block
                 block, tokens = [], 0
@@ -118,7 +119,7 @@ class StreamPlan:
 
     def sides_of(self, step: Draws) -> Indices | None:
         assert step.items is not None
-        return checked_sides(list(map(self.lengths, step.items)), len(step)) if self.lengths else None
+        return checked_sides(measure_items(step.items, self.lengths), len(step)) if self.lengths else None
 
 
 class StreamEpoch:
@@ -146,7 +147,7 @@ class StreamEpoch:
                 items = items[: len(block) - self.dropped]
                 if not len(items) and index:
                     return
-            lengths = list(map(plan.lengths, items)) if plan.lengths and len(items) else None
+            lengths = measure_items(items, plan.lengths) if plan.lengths and len(items) else None
             seed = key(plan.seed, Purpose.ORDER, self.number, index)
             try:
                 steps = (

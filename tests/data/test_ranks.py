@@ -6,7 +6,7 @@ import torch.distributed as dist
 from rows import flat
 
 from common.data import DistributedSampler, environment, make_loader
-from support import on_ranks, run
+from support import on_ranks, run, without_network
 
 TORCHRUN = "TORCHELASTIC_RUN_ID=a RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"
 SRUN = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=2"
@@ -143,3 +143,27 @@ def made_before_joining(folder, world):
 
 def test_a_loader_made_before_its_group_is_refused(tmp_path):
     assert "now rank 1 of 2" in on_ranks(2, made_before_joining, tmp_path)[1]
+
+
+ON_XLA = """
+import os
+import torch_xla
+from common.data import make_loader
+
+def load(_):
+    loader = make_loader(range(12), 6, shuffle=False, collate_fn=list)
+    os.write(1, f"{loader.rank} of {loader.world_size}: {list(loader)}\\n".encode())
+
+if __name__ == "__main__":
+    load(0)
+    torch_xla.launch(load)
+"""
+
+
+@pytest.mark.skipif("XLA_PYTHON" not in os.environ, reason="XLA_PYTHON names no interpreter with torch_xla")
+def test_the_rank_comes_from_torch_xla_and_asking_early_does_no_harm(tmp_path):
+    (tmp_path / "on_xla.py").write_text(ON_XLA)
+    command = without_network(os.environ["XLA_PYTHON"], tmp_path / "on_xla.py")
+    output = run(*command, env={"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "3"})
+    assert "0 of 1: [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]" in output
+    assert all(f"{r} of 3: [[{2 * r}, {2 * r + 1}], [{2 * r + 6}, {2 * r + 7}]]" in output for r in range(3))

@@ -1,0 +1,178 @@
+"""Reads and collates the rows of one micro-batch. This is what a loader's workers run.
+
+Before each row is read, the generators are seeded from the row's position in the epoch. So its augmentation
+does not depend on which rank or worker reads it, or on what that one read before.
+"""
+
+import pickle
+import random
+import traceback
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from .drawing import Draws
+from .generators import HeldGenerators
+from .order import Purpose, key, keys
+from .seeding import generators_restored, seed_generators
+from .wrappers import set_epoch
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Indexable(Protocol):
+    """A map-style dataset: anything with a length and `dataset[row]`."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, row: Any, /) -> Any: ...
+
+
+class MicroBatch(NamedTuple):
+    """The input of one forward and backward pass."""
+
+    draws: Draws
+    """Which rows it holds. Those that have loaded as None are left out, so there may be none."""
+    batch: Any
+    """What the collate function made of them."""
+    noise_seed: int
+    """Pass it to `seed_generators` before the forward pass, and dropout is the same on any rank."""
+
+
+def read_row(dataset: Any, index: Any) -> Any:
+    """`dataset[index]`, also of a dataset that has only `__getitems__`."""
+    if getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__:
+        return dataset.__getitems__([index])[0]
+    return dataset[index]
+
+
+@dataclass
+class Fetch(Dataset[MicroBatch | Exception | None]):
+    """The dataset as a worker sees it: indexed by a micro-batch's draws, it returns them collated."""
+
+    dataset: Any
+    collate: Collate
+    seed: int
+    transform: Callable[[Any], Any] | None
+    train: bool
+
+    def __post_init__(self) -> None:
+        self._epoch: int | None = None
+        self._held = HeldGenerators()
+        self._reads_in_batches = callable(getattr(self.dataset, "__getitems__", None))
+
+    def __getitem__(self, draws: Draws | None) -> MicroBatch | Exception | None:
+        try:
+            return None if draws is None else self.load(draws)
+        except Exception as error:
+            if not get_worker_info() or not _survives_pickling(error):
+                raise
+            # DataLoader would raise a copy with the traceback pasted into its message.
+            error.add_note(f"In a loader worker:\n{traceback.format_exc()}")
+            return error
+
+    def load(self, draws: Draws) -> MicroBatch:
+        if draws.epoch == self._epoch:
+            return self._load(draws)
+        if self.train:  # Here, it reaches the copy of the dataset that a persistent worker holds.
+            set_epoch(self.dataset, draws.epoch)
+        self._find_generators()
+        loaded, known = self._load(draws), len(self._held)
+        self._epoch = draws.epoch
+        # A dataset may make its generator on first use, and has then drawn from it unseeded.
+        self._find_generators()
+        return loaded if len(self._held) == known else self._load(draws)
+
+    def _find_generators(self) -> None:
+        self._held = HeldGenerators(dataset=self.dataset, transform=self.transform, collate=self.collate)
+
+    def _seed(self, seed: int) -> None:
+        seed_generators(seed)
+        self._held.seed(seed)
+
+    def _load(self, draws: Draws) -> MicroBatch:
+        # A position is drawn once an epoch, so the first one names the micro-batch.
+        first = int(draws.positions[0])
+        with generators_restored(), self._held.restored():
+            items = self._items(draws)
+            if _has_an_item_each(items, draws) and any(item is None for item in items):
+                draws = draws[np.flatnonzero([item is not None for item in items])]
+                items = [item for item in items if item is not None]
+            self._seed(key(self.seed, Purpose.COLLATE, draws.epoch, first))
+            with _naming(draws.rows):
+                batch = self.collate(items) if draws else None
+        return MicroBatch(draws.without_items(), batch, key(self.seed, Purpose.NOISE, draws.epoch, first))
+
+    def _items(self, draws: Draws) -> Any:
+        rows: list[int] = draws.rows.tolist()
+        indices = rows if draws.size is None else [(row, draws.size) for row in rows]
+        seeds = keys(key(self.seed, Purpose.ROW, draws.epoch), draws.positions).tolist()
+        read: Any = draws.items
+        if self._reads_in_batches:
+            read = self._read_together(rows, indices, seeds[0])
+            if read is not None and not self.transform:
+                return read
+            if read is not None and not _has_an_item_each(read, rows):
+                raise TypeError("transform= needs a list with an item for each row from __getitems__")
+        items = []
+        for place, row in enumerate(rows):
+            self._seed(seeds[place])
+            with _naming([row]):
+                item = read_row(self.dataset, indices[place]) if read is None else read[place]
+                items.append(self.transform(item) if self.transform and item is not None else item)
+        return items
+
+    def _read_together(self, rows: list[int], indices: Sequence[Any], seed: int) -> Any:
+        """What `__getitems__` gives, or None if the rows have to be read singly, each under its own seed."""
+        self._seed(seed)
+        before = self._generator_states()
+        try:
+            with _naming(rows):
+                read = self.dataset.__getitems__(list(indices))
+        except Exception:
+            for row, index in zip(rows, indices, strict=True):  # To name the one row that is at fault.
+                with _naming([row]):
+                    self.dataset.__getitems__([index])
+            raise
+        has_drawn = not self._held.are_all_visible or self._generator_states() != before
+        if has_drawn and _has_an_item_each(read, rows):
+            # A row's augmentation would depend on its neighbours, and so on the number of ranks.
+            self._reads_in_batches = False
+            return None
+        return read
+
+    def _generator_states(self) -> bytes:
+        of_all = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
+        return pickle.dumps([of_all, self._held.states()])
+
+
+def _has_an_item_each(read: Any, rows: Sized) -> bool:
+    """`__getitems__` may return a finished batch instead."""
+    return isinstance(read, list) and len(read) == len(rows)
+
+
+@contextmanager
+def _naming(rows: Any) -> Iterator[None]:
+    """Adds the rows to an exception, whose type stays for those who catch it."""
+    try:
+        yield
+    except Exception as error:
+        # Any loop around the loader would take a StopIteration for the end of the data.
+        raised = RuntimeError("the data raised StopIteration") if isinstance(error, StopIteration) else error
+        listed = ", ".join(map(str, rows[:20])) + (", ..." if len(rows) > 20 else "")
+        raised.add_note(f"While loading row{'s' * (len(rows) > 1)} {listed} of the dataset, counted from 0.")
+        if raised is error:
+            raise
+        # With the StopIteration as its cause, contextlib would take this for its own, and raise that again.
+        raise raised.with_traceback(error.__traceback__) from None
+
+
+def _survives_pickling(error: Exception) -> bool:
+    try:
+        return str(pickle.loads(pickle.dumps(error))) == str(error)
+    except Exception:
+        return False
