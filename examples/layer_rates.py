@@ -27,8 +27,8 @@ def main(settings: Settings, world: World) -> None:
 
     def optimizer(model: nn.Sequential) -> torch.optim.Optimizer:
         body, head = model
-        slow, fast = {"params": body.parameters(), "lr": settings.lr / 3}, {"params": head.parameters()}
-        return torch.optim.RMSprop([slow, fast], lr=settings.lr, momentum=0.5)
+        slow = {"params": body.parameters(), "lr": settings.lr / 3}
+        return torch.optim.RMSprop([slow, {"params": head.parameters()}], lr=settings.lr, momentum=0.5)
 
     task = Task(
         recipe="examples.layer_rates",

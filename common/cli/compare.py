@@ -1,13 +1,20 @@
 """`samestep compare`: what differs between two runs, and the first step where they part."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from common.files.digest import digest_file
-from common.runtime.runs import RUN_RECORD, last_state, logged_lines, read_record
+from common.runtime.runs import (
+    FINGERPRINTS,
+    METRICS,
+    RUN_RECORD,
+    TRACE,
+    last_state,
+    logged_entries,
+    read_record,
+)
 from common.settings import flag
 from common.settings.config_file import read_toml
 
@@ -24,12 +31,17 @@ def compare(first: Path, second: Path) -> Iterator[str]:
     changed = [name for name in inputs[0] | inputs[1] if inputs[0].get(name) != inputs[1].get(name)]
     yield f"The content differs of: {', '.join(changed)}." if changed else "The data is the same."
 
-    if traced := _in_both(runs, "trace.jsonl"):
+    if traced := _in_both(runs, TRACE):
         step = next((step for step, (a, b) in traced.items() if a != b), None)
         yield f"The rows first differ at step {step}." if step else f"The rows agree in {len(traced)} steps."
     else:
         yield "The rows are not compared: that needs --trace in both runs."
-    yield from _where_losses_part(_in_both(runs, "metrics.jsonl"))
+    if gradients := _in_both(runs, FINGERPRINTS):
+        step = next((step for step, (a, b) in gradients.items() if a != b), None)
+        yield "The gradients' bits " + (
+            f"first differ at step {step}." if step else f"agree in {len(gradients)} steps."
+        )
+    yield from _where_losses_part(_in_both(runs, METRICS))
     weights = [run / "final/model.safetensors" for run in runs]
     if all(map(Path.exists, weights)):
         same = digest_file(weights[0]) == digest_file(weights[1])
@@ -50,9 +62,7 @@ def _described(run: Path) -> dict[str, Any]:
 
 
 def _in_both(runs: tuple[Path, Path], name: str) -> dict[int, tuple[Any, Any]]:
-    one, other = (
-        {entry["step"]: entry for entry in map(json.loads, logged_lines(run / name))} for run in runs
-    )
+    one, other = (logged_entries(run / name) for run in runs)
     return {step: (one[step], other[step]) for step in one if step in other}
 
 

@@ -29,7 +29,8 @@ GROUPS = {
     "Speed and memory": "device precision tf32 compile workers threads device_batch device_tokens eval_batch"
     " cache_dir profile",
     "Logging": "log_every wandb tensorboard trace",
-    "Saving, stopping and resuming": "save_every keep stop_at time_limit resume_only fork plan_only rows_of",
+    "Saving, stopping and resuming": "save_every keep stop_at time_limit resume_only fork fork_step"
+    " skip_steps exclude_rows plan_only rows_of",
     "Launchers and clusters": " ".join(field.name for field in fields(Launch)),
 }
 """A recipe's own settings are in none of these, and go into the first."""

@@ -44,13 +44,7 @@ def read_command(package: str, flags: list[str], defaults: Defaults | None = Non
     given = _peek(
         flags, ["preset", "config", "fork", "data", *(name for pair in kind.ALTERNATIVES for name in pair)]
     )
-    files = [Path(given["config"])] if "config" in given else []
-    if "fork" in given:
-        parent = Path(given["fork"])
-        if (theirs := read_record(parent / RUN_RECORD)["recipe"]) != package:
-            raise InputError(f"--fork: {parent} is a run of {theirs}")
-        files.insert(0, parent / "config.toml")
-    layers = {str(path): read_config(path, kind) for path in files}
+    layers = _files(package, kind, given)
 
     stated = {name: value for layer in (*layers.values(), given) for name, value in layer.items()}
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
@@ -66,6 +60,25 @@ def read_command(package: str, flags: list[str], defaults: Defaults | None = Non
     settings = _without_alternatives(settings, given, "the flags")
     settings = parse_flags(kind, flags, f"samestep train {package.rpartition('.')[2]}", settings)
     return replace(settings, run_defaults=beneath)
+
+
+def _files(package: str, kind: type[Settings], given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """The settings of a forked run and then of --config, by their files' names."""
+    layers = {given["config"]: read_config(Path(given["config"]), kind)} if "config" in given else {}
+    own = next(iter(layers.values()), {})
+    parent: Path | None
+    if "fork" in given:
+        parent = Path(given["fork"])
+        if own.pop("fork", None):
+            own.pop("fork_step", None)
+    # A fork's own config.toml says everything, and so outlasts its parent.
+    elif not (parent := own.get("fork")) or not parent.exists():
+        return layers
+    if (theirs := read_record(parent / RUN_RECORD)["recipe"]) != package:
+        raise InputError(f"--fork: {parent} is a run of {theirs}")
+    inherited = read_config(parent / "config.toml", kind)
+    inherited = {name: value for name, value in inherited.items() if name not in ("fork", "fork_step")}
+    return {str(parent / "config.toml"): inherited} | layers
 
 
 def _from_defaults(kind: type[Settings], defaults: Defaults) -> Settings:

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, also after a power cut."""
 
+import errno
 import json
 import os
 import shutil
@@ -10,9 +11,39 @@ from typing import Any
 
 import msgspec
 
+from common.runtime.errors import DiskFull, Ending
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a lack of room for `path` into one plain message, whichever library has met it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Ending) or not (cause := _lack_of_room(error)):
+            raise
+        full = DiskFull(f"can't write {path}: {cause}. Make room, and run the same command again.")
+        full.strerror = cause
+        raise full from None
+
+
+def _lack_of_room(error: Exception) -> str | None:
+    # Libraries in Rust and C++ raise types of their own, but pass the system's words on.
+    causes = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+    if said := next((cause for cause in causes if cause in str(error)), None):
+        return said
+    # NumPy says only that it wrote too little.
+    is_short = isinstance(error, OSError) and "requested and" in str(error)
+    return causes[0] if is_short else None
+
 
 def write_text(path: Path, text: str) -> None:
     """Replaces a file atomically, in UTF-8, and creates its folder if need be."""
+    with writing(path):
+        _write_text(path, text)
+
+
+def _write_text(path: Path, text: str) -> None:
     if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must stay one.
         path.write_text(text, encoding="utf-8", newline="")
         return
@@ -49,15 +80,16 @@ def new_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which then takes the place of `path`. The caller must be its only writer."""
     partial, old = _beside(path, "partial"), _beside(path, "old")
     recover_folder(path)
-    partial.mkdir(parents=True)
     try:
-        yield partial
-        for entry in [*partial.rglob("*"), partial]:
-            _flush(entry)
-        if path.exists():
-            path.rename(old)
-        partial.rename(path)
-        _flush(path.parent)
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            for entry in [*partial.rglob("*"), partial]:
+                _flush(entry)
+            if path.exists():
+                path.rename(old)
+            partial.rename(path)
+            _flush(path.parent)
     finally:
         recover_folder(path)
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from common.data import build_once
+from common.files.atomic import writing
 from common.files.digest import digest_value
-from common.runtime.errors import InputError
+from common.runtime.errors import DiskFull, InputError
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +46,10 @@ def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], 
         (empty / _WARNINGS).write_text(json.dumps([record.getMessage() for record in heard.buffer]))
 
     try:
-        build_once(folder, build_and_keep_warnings)
+        with writing(folder):
+            build_once(folder, build_and_keep_warnings)
     except OSError as error:
-        if built_here:
+        if built_here or isinstance(error, DiskFull):
             raise
         raise InputError(f"can't write to {folder.parent}: {error.strerror}. Choose a --cache-dir.") from None
     if not built_here:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from common.data import one_at_a_time
+from common.files.atomic import writing
 from common.files.cache import cache_folder
-from common.runtime.errors import InputError
+from common.runtime.errors import DiskFull, InputError
 
 T = TypeVar("T")
 
@@ -16,8 +17,10 @@ def downloaded(cache_dir: Path | None, name: str, load: Callable[[Path], T], by_
     """`load` fetches into a folder what isn't there yet. `by_hand` names the files, and where they go."""
     folder = cache_folder(cache_dir) / "downloads" / name
     try:
-        with one_at_a_time(folder):
+        with writing(folder), one_at_a_time(folder):
             return load(folder)
+    except DiskFull:
+        raise
     except (OSError, RuntimeError, EOFError, HTTPException) as error:
         raise InputError(
             f"can't download {name}: {(str(error).strip() or repr(error)).splitlines()[-1]}\n"

@@ -22,6 +22,10 @@ class OutOfMemory(RunFailed):
         self.flags = list(flags)
 
 
+class DiskFull(RunFailed, OSError):
+    """A write has found no room. It is an OSError too, for the code that expects one from a write."""
+
+
 class InputError(Ending):
     """The data or the settings are wrong. The message names the file, line and cause."""
 

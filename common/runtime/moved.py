@@ -37,6 +37,7 @@ MOVED = {
     "recipes.translation.pairs": "recipes.translation.formats.pairs",
     "recipes.translation.splits": "recipes.translation.formats.splits",
     "common.files.delimited:usual_width": "common.files.quoting:usual_width",
+    "common.training.progress:restore": "common.training.starting:restore",
     "recipes.bert.splits:hold_out": "recipes.bert.data:hold_out",
     "recipes.bert.columns:is_cola": "recipes.bert.formats.glue:is_cola",
     "recipes.bert.columns:is_qqp": "recipes.bert.formats.glue:is_qqp",

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 RUN_RECORD, MODEL_RECORD, FORK_RECORD = "run.json", "samestep.json", "fork.json"
+METRICS, TRACE, FINGERPRINTS = "metrics.jsonl", "trace.jsonl", "fingerprints.jsonl"
 RUNS = Path("runs")
 """Where a run goes without --out."""
 
@@ -72,7 +73,7 @@ def model_folder(run: Path) -> Path:
 
 
 def logged_lines(path: Path, step: float = math.inf) -> Iterator[str]:
-    """The whole lines of metrics.jsonl or trace.jsonl, up to a step."""
+    """The whole lines of metrics.jsonl or a file like it, up to a step."""
     if not path.exists():
         return
     with path.open(encoding="utf-8", errors="replace") as file:
@@ -83,6 +84,11 @@ def logged_lines(path: Path, step: float = math.inf) -> Iterator[str]:
             except (ValueError, KeyError, TypeError):  # A kill cut the line short.
                 return
             yield line
+
+
+def logged_entries(path: Path) -> dict[int, dict[str, Any]]:
+    """Those lines as objects, by their step."""
+    return {entry["step"]: entry for entry in map(json.loads, logged_lines(path))}
 
 
 def last_state(run: Path) -> dict[str, Any]:
@@ -106,7 +112,7 @@ def check_scores_folder(folder: Path) -> None:
 def check_outside_runs(output: Path) -> None:
     """A file of the user's own may lie in a run folder, but must not replace one of the run's."""
     folder = output.resolve().parent
-    own = r"(run|fork|results)\.json|config\.toml|(metrics|trace|predictions(-.*)?)\.(jsonl|txt)"
+    own = r"(run|fork|results)\.json|config\.toml|(metrics|trace|fingerprints|predictions(-.*)?)\.(jsonl|txt)"
     replaces = output.exists() and (folder / RUN_RECORD).exists() and re.fullmatch(own, output.name)
     if replaces or (folder / MODEL_RECORD).exists():
         raise InputError(f"{output} would change the run or model in {folder}. Choose another --output.")

@@ -23,6 +23,8 @@ def write_config(path: Path, settings: Settings) -> None:
     values = {name: _in_toml(value) for name, value in settings.lasting().items()}
     if is_by_hardware(settings.workers):
         del values["workers"]  # Another machine has other cores.
+    if settings.fork:  # Without these, the file would describe a run from step 1.
+        values |= {"fork": _in_toml(settings.fork), "fork_step": _in_toml(settings.fork_step)}
     write_text(path, tomli_w.dumps(values))
 
 
@@ -41,7 +43,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
-    names = [field.name for field in fields(kind) if field.name not in ("config", "fork", "run_defaults")]
+    names = [field.name for field in fields(kind) if field.name not in ("config", "run_defaults")]
     values = {}
     for key, value in read_toml(path).items():
         name = key.replace("-", "_")

@@ -50,3 +50,11 @@ def seconds(duration: str, name: str = "--time-limit", least: float = 0) -> floa
     if value < least:
         raise InputError(f"{name} {duration!r} is not a duration such as 90, 45m, 12h, 2d or 1:30:00")
     return value
+
+
+def step_range(text: str) -> range:
+    """From one value of --skip-steps."""
+    match = re.fullmatch(r"([1-9][0-9]{0,17})(?:-([1-9][0-9]{0,17}))?", text)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise InputError(f"--skip-steps takes steps and ranges such as 7 or 120-135, from 1, not {text!r}")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)

@@ -11,7 +11,7 @@ from msgspec import Meta
 from common.runtime.errors import InputError
 from common.runtime.runs import check_outside_runs, check_scores_folder
 from common.settings.fine_tuning import FineTuning
-from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds
+from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds, step_range
 from common.settings.launch import Launch
 
 
@@ -115,6 +115,13 @@ class Settings(FineTuning, Machine):
     """Start from this run's weights."""
     fork: Once[Path | None] = None
     """Go on from this run's last checkpoint and settings, in a new folder, with changes."""
+    fork_step: Once[Whole | None] = None
+    """Fork from the checkpoint of this step, or with 0 from the start. Default: the last one, or with
+    --skip-steps the last one before those."""
+    skip_steps: tuple[str, ...] = ()
+    """Leave the weights as they are in these steps, such as 120-135. Later steps keep their rows."""
+    exclude_rows: Free[Path | None] = None
+    """A file with a training row's number on each line. Steps go without those rows, and keep the others."""
 
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     """Decides the order of the data, augmentation, dropout and new weights."""
@@ -225,6 +232,10 @@ class Settings(FineTuning, Machine):
             )
         if self.fork and self.out and self.fork.resolve() == self.out.resolve():
             raise InputError(f"--fork goes on in a new folder, so --out can't be {self.fork} itself")
+        if self.fork_step is not None and not self.fork:
+            raise InputError("--fork-step needs --fork")
+        for text in self.skip_steps:
+            step_range(text)
         if self.micro_batches and self.global_batch and self.device_batch:
             rows = -(-self.global_batch // self.micro_batches)
             if rows > self.device_batch:

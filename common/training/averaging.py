@@ -1,5 +1,6 @@
 """An average of the weights over steps, which is what a run then validates and saves."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,13 @@ import torch
 from torch import nn
 
 from common.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def snapshot_steps(total: int, last: int | None, every: int) -> range:
+    """Those that --average-last takes, counted from the end so that the last step is among them."""
+    return range(total, 0, -every)[: last or 0]
 
 
 class WeightAverage:
@@ -28,9 +36,7 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, step: int, total: int) -> None:
         ema, last, every = self._settings.ema, self._settings.average_last, self._settings.average_every
-        # Counted from the end, so that the last step is always among them.
-        snapshots_left, offset = divmod(total - step, every)
-        if offset or not (ema or snapshots_left < (last or 0)):
+        if step not in snapshot_steps(total, total if ema else last, every):
             return
         self._snapshots += 1
         if not self._average:
@@ -39,6 +45,31 @@ class WeightAverage:
         # A young exponential average forgets faster, or it would hold the initial weights for long.
         weight = max(1 - ema, 9 / (9 + self._snapshots)) if ema else 1 / self._snapshots
         torch._foreach_lerp_(list(self._average.values()), list(self._weights.values()), weight)
+
+    def announce(self, done: int, total: int) -> None:
+        """Says at the start where the mean will have fewer snapshots than --average-last asks for."""
+        last, every = self._settings.average_last, self._settings.average_every
+        if not last:
+            return
+        steps = snapshot_steps(total, last, every)
+        if (coming := self._snapshots + sum(step > done for step in steps)) < last:
+            cause = (
+                "the run is too short for more" if len(steps) < last else "the others came before the fork"
+            )
+            log.warning("--average-last %d will have only %d snapshots: %s", last, coming, cause)
+        if self._settings.patience:
+            log.warning(
+                "--average-last takes its snapshots from step %d on, and --patience may end the run before."
+                " --ema has an average at any step.",
+                steps[-1],
+            )
+
+    def report_early_end(self) -> None:
+        if (last := self._settings.average_last) and self._snapshots < last:
+            outcome = f"the mean of {self._snapshots}" if self._snapshots > 1 else "no average"
+            log.warning(
+                "--patience came before --average-last had its %d snapshots, so final/ is %s", last, outcome
+            )
 
     @contextmanager
     def applied(self) -> Iterator[None]:

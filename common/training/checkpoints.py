@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import math
 import re
 import shutil
 from collections.abc import Mapping
@@ -43,7 +44,8 @@ def save(folder: Path, step: int, state: Mapping[str, Any], keep: int) -> None:
             (partial / _VALUES).write_text(json.dumps({"format": FORMAT, "state": values}))
             (partial / _SUMS).write_text(_checksums(partial))
     except (OSError, SafetensorError) as error:
-        raise RunFailed(f"can't write {path}: {error}. The earlier checkpoints are intact.") from None
+        cause = getattr(error, "strerror", None) or error
+        raise RunFailed(f"can't write {path}: {cause}. The earlier checkpoints are intact.") from None
     # Any checkpoint from a later step is one that the resume found damaged.
     whole = [other for other in _listed(folder) if _step(other) <= step][-keep:]
     for entry in folder.glob("*step-*"):
@@ -51,9 +53,9 @@ def save(folder: Path, step: int, state: Mapping[str, Any], keep: int) -> None:
             shutil.rmtree(entry)
 
 
-def load_newest(folder: Path) -> dict[str, Any] | None:
-    """The newest whole checkpoint, or None if none was ever saved."""
-    candidates = _listed(folder)
+def load_newest(folder: Path, up_to: float = math.inf) -> dict[str, Any] | None:
+    """The newest whole checkpoint, of a step `up_to` this one. None if there is no checkpoint that early."""
+    candidates = [path for path in _listed(folder) if _step(path) <= up_to]
     for path in reversed(candidates):
         try:
             if (path / _SUMS).read_bytes() == _checksums(path).encode():
@@ -69,7 +71,11 @@ def load_newest(folder: Path) -> dict[str, Any] | None:
 
 
 def newest_step(folder: Path) -> int:
-    return max(map(_step, _listed(folder)), default=0)
+    return max(saved_steps(folder), default=0)
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return [_step(path) for path in _listed(folder)]
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def predict_rows(
     """What `predict(model, batch)` gives for each row, in dataset order, on every rank.
 
     `predict` returns plain values or arrays, one for each row of the batch. The batches and their noise
-    don't depend on the world size, so neither does their rounding.
+    don't depend on the world size, so neither does their rounding. A row that loads as None gives None.
     """
     everything = np.arange(len(dataset))
     batches = fill_batches(
@@ -77,12 +77,15 @@ def predict_rows(
         workers = by_hardware(min(machine.workers, len(parts) // _BATCHES_A_WORKER))
         sample = ShareLoader(dataset, collate, 0, train=False).batches(parts[:1])
         machine = with_workers_that_fit(replace(machine, workers=workers), lambda: next(sample).batch, world)
-    mine: dict[int, T] = {}
+    mine: dict[int, Any] = {}
     loaded = loader_for(dataset, collate, None, machine, world.device).batches(parts)
     with torch.no_grad(), evaluating(model), world.pulse.watched(), closing(loaded):
-        for draws, batch, noise_seed in loaded:
+        for part, (draws, batch, noise_seed) in zip(parts, loaded, strict=True):
             if stopping.interrupts():
                 break
+            mine.update(dict.fromkeys(part.rows.tolist()))
+            if not draws:
+                continue
             world.pulse.beat()
             seed_generators(noise_seed, world.device)
             with (
@@ -119,7 +122,6 @@ def report_scores(
         log.info("%s: %s%s", name, describe(scored.summary()), notes)
     if folder is None:
         return
-    folder.mkdir(parents=True, exist_ok=True)
     for index, (name, scored) in enumerate(scores.items()):
         stem = f"predictions-{name}" if index else "predictions"
         write_json_lines(folder / f"{stem}.jsonl", scored.predictions)

@@ -28,6 +28,13 @@ def describe(world: World) -> Hardware:
     return Hardware(tuple(dict.fromkeys(filter(None, world.gather(gpu)))), auto_workers(world.size))
 
 
+def platform(device: torch.device) -> str:
+    """The kind of device and torch's version. The same bits are promised only where these agree."""
+    on_gpu = device.type == "cuda"
+    kind = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+    return f"{kind} with torch {torch.__version__}"
+
+
 def announce(machine: Machine, hardware: Hardware) -> None:
     """Logs the GPUs, and what another precision would gain on them."""
     if hardware.gpus:

@@ -3,29 +3,28 @@
 import logging
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 from torch import nn
 
-from common.data import Cutter, Plan, Share
+from common.data import Share
 from common.runtime import logs, stopping
-from common.runtime.errors import Planned, RunFailed, Stopped
+from common.runtime.errors import DiskFull, Planned, RunFailed, Stopped
 from common.settings import Settings
-from common.training import exports, hardware, out_of_memory, starting
-from common.training.copies import Lookahead, copied_ahead
+from common.training import exports, out_of_memory, starting
+from common.training.copies import Lookahead
+from common.training.course import Course
 from common.training.evaluation import Scores, report_scores, summarise
-from common.training.optimizers import learning_rate
 from common.training.planning import make_plan
 from common.training.preview import preview
 from common.training.profiling import profiled
-from common.training.progress import Progress, restore, snapshot
+from common.training.progress import snapshot
 from common.training.run_folder import RunFolder
 from common.training.saver import Saver
-from common.training.step import Stepper, StepResult
+from common.training.step import StepResult
 from common.training.stragglers import Stragglers
 from common.training.task import Task
 from common.training.tracking import Tracker, consumed_rows
@@ -51,7 +50,7 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
     run.check_ranks_agree(world)
     folder = run.path = world.from_main(run.path)
     if world.on_main(run.is_finished):
-        log.info("%s is finished already; its scores are in results.json", folder)
+        log.info("%s is finished already; its scores are in results.json. A new --out trains anew.", folder)
         return folder
 
     with world.pulse.watched(), ExitStack() as stack:
@@ -61,32 +60,29 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         log.info("run folder %s; %s in %s; %s", folder, world.device.type, settings.precision, world.engine)
         settings = starting.fit_to_machine(task, plan, cutter, settings, world)
         stepper = starting.make_stepper(model, task, settings, world)
-        progress, origin = restore(folder, stepper, plan)
+        progress, origin = starting.restore(folder, stepper, plan, task.validation)
+        stepper.average.announce(progress.step, progress.total)
         tracker = Tracker(folder, origin, progress.step, progress.total, settings, world, task.length_unit)
         stack.callback(tracker.close)
         saver = Saver(folder / "checkpoints", settings.keep, tracker.make_durable)
         stack.callback(saver.close)
-        _Loop(folder, task, settings, world, plan, cutter, stepper, progress, tracker, saver).run()
+        _Loop(task, plan, cutter, stepper, progress, folder, settings, world, tracker, saver).run()
     return folder
 
 
 @dataclass
-class _Loop:
+class _Loop(Course):
     """Every decision here rests on values that all ranks share, so all ranks take the same turns."""
 
     folder: Path
-    task: Task
     settings: Settings
     world: World
-    plan: Plan
-    cutter: Cutter
-    stepper: Stepper
-    progress: Progress
     tracker: Tracker
     saver: Saver
     scores: dict[str, Scores] = field(default_factory=dict)
     """The latest step's validation, if it had one. The last step's need not be scored twice."""
     saved_at: float = field(default_factory=time.monotonic)
+    unwritten_best: DiskFull | None = None
 
     def run(self) -> None:
         first_step = self.progress.step
@@ -109,10 +105,10 @@ class _Loop:
 
     def _take_steps(self) -> None:
         progress, stragglers = self.progress, Stragglers(self.world.gather(socket.gethostname()))
-        with self._loading() as shares, self._profiling() as mark_step:
+        with self.loading() as shares, self._profiling() as mark_step:
             began = time.monotonic()
             for share in shares:
-                lr = self._learning_rate()
+                lr = self.learning_rate()
                 result = self._step(share, lr, shares, began)
                 stop_is_requested, save_is_requested = result.requests
                 stragglers.step(share.count, result.rank_seconds)
@@ -121,9 +117,7 @@ class _Loop:
                 validates = self._validation_comes_now()
                 progress.validation_is_due, self.scores = validates, {}
                 if validates and not stop_is_requested:
-                    # A stop may cut it short. It then stays due, and the resume begins with it.
-                    with suppress(stopping.Interrupted), stopping.interruptible():
-                        self._validate()
+                    self._try_to_validate()
 
                 self._log(share, lr, result, validates)
 
@@ -133,6 +127,8 @@ class _Loop:
                 ends = self._is_done() or stops
                 if ends or save_is_requested or _comes_every(self.settings.save_every, progress.step):
                     self._save(wait=ends)
+                if ends:
+                    self.world.on_main(self._raise_a_full_disk)
                 if self._is_done():
                     break
                 if stops:
@@ -143,6 +139,7 @@ class _Loop:
             log.info(
                 "stopping early: %d validations in a row without a new best", progress.validations_since_best
             )
+            self.stepper.average.report_early_end()
 
     def _step(self, share: Share, lr: float, shares: Lookahead, began: float) -> StepResult:
         progress, settings = self.progress, self.settings
@@ -151,19 +148,28 @@ class _Loop:
         # After a save that failed in the background, the next one raises its error on every rank.
         wants_save = time.monotonic() - self.saved_at > SAVE_SECONDS or self.saver.failed
         most_rows = max((len(part.draws) for part in share.micro_batches.values()), default=0)
+        wants_stop = stopping.requested() or self.tracker.journal.failure is not None
         with out_of_memory.explained(most_rows, settings.micro_batches, self.folder):
-            result = self.stepper.step(share, lr, [stopping.requested(), wants_save], shares.load_next)
-        progress.advance(self.plan)
-        progress.note_loss(result.loss)
-        if self.task.after_step and not result.skipped:
-            self.task.after_step(progress.step, progress.total)
-        self.stepper.average.update(progress.step, progress.total)
+            result = self.take(share, lr, [wants_stop, wants_save], shares.load_next)
 
         tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[share.step.rows].sum())
         self.tracker.step(progress.step, len(share.step), time.monotonic() - began, waited, result, tokens)
         if settings.trace:
             self.tracker.trace(progress.step, consumed_rows(share, self.world))
         return result
+
+    def _try_to_validate(self) -> None:
+        """A stop or a full disk may cut it short. It then stays due, and the resume begins with it."""
+        try:
+            with suppress(stopping.Interrupted), stopping.interruptible():
+                self._validate()
+        except DiskFull as full:
+            self.unwritten_best, self.scores = full, {}
+
+    def _raise_a_full_disk(self) -> None:
+        """Once the checkpoint is safe, since that is worth more than what could not be written."""
+        if full := self.unwritten_best or self.tracker.journal.failure:
+            raise DiskFull(f"{full} The checkpoint of step {self.progress.step} is saved.")
 
     def _validate(self) -> None:
         task, progress, validation = self.task, self.progress, self.task.validation
@@ -173,12 +179,13 @@ class _Loop:
             summary = summarise(self.scores)
             # Rank 0's figure decides, so that no rank stops early on its own.
             merit = self.world.on_main(lambda: exports.merit(summary, validation))
-            progress.validations_since_best += 1
-            progress.validation_is_due = False
             if progress.best_score is None or merit > progress.best_score:
-                progress.best_score, progress.validations_since_best = merit, 0
                 model, step = self.stepper.model, progress.step
                 self.world.on_main(lambda: exports.export_if_best(self.folder, model, task, step, summary))
+                progress.best_score, progress.validations_since_best = merit, 0
+            else:
+                progress.validations_since_best += 1
+            progress.validation_is_due = False
 
     def _log(self, share: Share, lr: float, result: StepResult, validates: bool) -> None:
         step, is_done = self.progress.step, self._is_done()
@@ -220,12 +227,6 @@ class _Loop:
         )
         log.info("finished after step %d; the model is in %s", step, folder / "final")
 
-    def _learning_rate(self) -> float:
-        step, total, peak = self.progress.step + 1, self.progress.total, self.stepper.updater.peak_lr
-        if self.task.schedule:
-            return peak * float(self.task.schedule(step, total))
-        return learning_rate(self.settings, step, total, peak)
-
     def _validation_comes_now(self) -> bool:
         progress, every = self.progress, self.settings.eval_every
         at_interval = _comes_every(every, progress.step) if every else progress.steps_in_epoch == 0
@@ -235,19 +236,6 @@ class _Loop:
         progress, patience = self.progress, self.settings.patience
         is_out_of_patience = patience is not None and progress.validations_since_best >= patience
         return not progress.validation_is_due and (progress.step == progress.total or is_out_of_patience)
-
-    @contextmanager
-    def _loading(self) -> Iterator[Lookahead]:
-        """This rank's micro-batches of each step that is left."""
-        task, progress, world = self.task, self.progress, self.world
-        steps = islice(
-            self.plan.steps(progress.epoch, progress.steps_in_epoch), progress.total - progress.step
-        )
-        loader = hardware.loader_for(
-            task.dataset, task.collate, self.settings.seed, self.settings, world.device
-        )
-        with closing(loader.shares(steps, self.cutter.cut, world.rank, world.size)) as loaded:
-            yield Lookahead(copied_ahead(loaded, world.device))
 
     def _profiling(self) -> AbstractContextManager[Callable[[], None]]:
         if not (self.settings.profile and self.world.is_main):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from common.data import Share
+from common.runtime.errors import InputError
 from common.training.seeds import seed_alike
 from common.training.task import Objective, WholeStepObjective
 from common.world import World
@@ -39,7 +40,7 @@ class MeanOfSums:
 
     def counts(self, share: Share) -> list[float]:
         """This rank's, from the batches on the host, so that counting does not wait for the GPU."""
-        batches = [part.batch for part in share.micro_batches.values()]
+        batches = [part.batch for part in share.micro_batches.values() if part.draws]
         return [sum(float(count(batch)) for batch in batches) for count in self._objective.counts.values()]
 
     def begin(self, share: Share, step: int, totals: Tensor, forward: Forward) -> None:
@@ -81,6 +82,8 @@ class WholeStepLoss:
 
     def begin(self, share: Share, step: int, totals: Tensor, forward: Forward) -> None:
         """Takes the loss, and its gradient for each embedding and for the parameters that it uses itself."""
+        if share.missing:
+            raise InputError("a whole-step loss needs every row of its step, but some have loaded as None")
         order = np.sort(share.step.positions)
         self._places = {
             index: torch.from_numpy(order.searchsorted(part.draws.positions)).to(
@@ -139,6 +142,13 @@ class WholeStepLoss:
             self._world.sum(whole)
             gathered[name] = whole if dtype.is_floating_point else whole.to(dtype)
         return gathered
+
+    def pull_on_rows(self, index: int) -> Tensor:
+        """For each row of a micro-batch, the norm of the loss's gradient with respect to its embeddings."""
+        places = self._places[index]
+        return torch.cat(
+            [each[places].reshape(len(places), -1) for each in self._gradients.values()], 1
+        ).norm(dim=1)
 
     def of_micro_batch(self, module: nn.Module, index: int, batch: Any) -> tuple[Tensor, Tensor]:
         # What belongs to the step as a whole goes with its first micro-batch, and so is counted once.

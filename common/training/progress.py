@@ -1,19 +1,15 @@
-"""Where a run stands in its plan, and how it gets back there after a stop or a fork."""
+"""Where a run stands in its plan, and how it gets back there after a stop."""
 
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from common.data import Plan
 from common.runtime.errors import InputError
-from common.runtime.runs import FORK_RECORD, RUN_RECORD, read_record, write_record
 from common.settings import Settings
-from common.training import checkpoints
+from common.training.hardware import platform
 from common.training.step import Stepper
 from common.world import World
 
@@ -77,24 +73,8 @@ def plan_changes(stored: Mapping[str, Any], plan: Plan) -> list[str]:
     return [name for name, value in stored.items() if plan.identity[name] != value]
 
 
-def restore(folder: Path, stepper: Stepper, plan: Plan) -> tuple[Progress, Path]:
-    """Loads the run's newest checkpoint, else the forked run's. Also returns the run that it came from."""
-    settings, world = stepper.settings, stepper.world
-    if state := world.on_main(lambda: checkpoints.load_newest(folder / "checkpoints")):
-        return _resume(state, stepper, plan), folder
-    if parent := settings.fork:
-        state = world.on_main(lambda: checkpoints.load_newest(parent / "checkpoints"))
-        if state is None:
-            raise InputError(f"--fork: {parent} has no checkpoint")
-        start = _fork(state, parent, stepper, plan)
-        position = {"step": start.step, "epoch": start.epoch, "steps_in_epoch": start.steps_in_epoch}
-        world.on_main(lambda: write_record(folder / FORK_RECORD, {"parent": str(parent), **position}))
-        return start, parent
-    world.on_main(lambda: (folder / FORK_RECORD).unlink(missing_ok=True))
-    return Progress().with_length(settings, plan), folder
-
-
-def _resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
+def resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
+    """Goes back to a checkpoint of the run's own."""
     if changed := plan_changes(state["plan"], plan):
         raise InputError(
             f"the steps are not those of the checkpoint: the data's {' and '.join(changed)} changed"
@@ -125,47 +105,10 @@ def _resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
     return progress
 
 
-def _fork(state: dict[str, Any], parent: Path, stepper: Stepper, plan: Plan) -> Progress:
-    settings = stepper.settings
-    shapes = [
-        {name: t.shape for name, t in weights.items()}
-        for weights in (state["model"], stepper.model.state_dict())
-    ]
-    if misfits := [name for name in {**shapes[0], **shapes[1]} if shapes[0].get(name) != shapes[1].get(name)]:
-        raise InputError(f"--fork: the model differs from {parent}'s at {misfits[0]}. Try --init-from.")
-    theirs, tuning = (
-        stepper.world.on_main(lambda: read_record(parent / RUN_RECORD)["settings"]),
-        settings.fine_tuning(),
-    )
-    # Release 0.1 knew a parameter's moments only by its place, which these settings change.
-    is_regrouped = theirs["decay_norms"] != settings.decay_norms or any(
-        [tuning.freeze, tuning.layer_decay, tuning.head_lr is not None]
-    )
-    if theirs["optimizer"] != settings.optimizer or (is_regrouped and "optimizer_layout" not in state):
-        log.info("the optimizer is another kind, or has other groups, so it starts afresh")
-        state |= {"optimizer": {}, "optimizer_groups": [], "optimizer_layout": None}
-    # The last snapshots of a longer run are other ones, so only an exponential average goes on.
-    stepper.load_state_dict(state | {"bad_steps": []} | ({} if settings.ema else {"average": None}))
-    progress = Progress(**state["progress"])
-    if progress.steps_in_epoch and state["plan"] != plan.identity:
-        log.info("the data or the steps' size changed, so the fork begins a new epoch")
-        progress.epoch, progress.steps_in_epoch = progress.epoch + 1, 0
-    progress = progress.with_length(settings, plan)
-    if progress.total <= progress.step:
-        raise InputError(
-            f"--fork: {parent} goes on from step {progress.step}, with {progress.epoch} epochs behind it, so"
-            " nothing is left to train. Raise --epochs or --max-steps, which count from its start."
-        )
-    log.info("forking %s after step %d", parent, progress.step)
-    return progress
-
-
 def _layout(settings: Settings, world: World) -> dict[str, Any]:
-    on_gpu = world.device.type == "cuda"
-    hardware = torch.cuda.get_device_name(world.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
     cut = (
         [settings.micro_batches]
         if settings.micro_batches
         else [world.size, settings.device_batch, settings.device_tokens]
     )
-    return {"cut": cut, "platform": f"{hardware} with torch {torch.__version__}"}
+    return {"cut": cut, "platform": platform(world.device)}

@@ -6,8 +6,10 @@ import sys
 
 from common.data import Plan
 from common.runtime.errors import InputError
-from common.runtime.runs import FORK_RECORD, last_state, read_record
+from common.runtime.runs import last_state
 from common.settings import Settings
+from common.training.forking import recorded_fork
+from common.training.left_out import LeftOut
 from common.training.progress import Progress, plan_changes
 from common.training.run_folder import RunFolder
 from common.training.task import Task
@@ -15,13 +17,11 @@ from common.training.task import Task
 
 def print_rows(step: int, plan: Plan, task: Task, settings: Settings) -> None:
     run, start = RunFolder(task.recipe, settings, task.inputs), Progress()
-    if changes := run.changes():
-        raise InputError(f"these are not the data and settings of {run.path}:\n  " + "\n  ".join(changes))
+    run.check_unchanged()
     state = last_state(run.path)
     if plan_changes(state.get("plan", {}), plan):
         raise InputError(f"the recipe now plans other steps than {run.path} took. Has its code changed?")
-    if (run.path / FORK_RECORD).exists():
-        fork = read_record(run.path / FORK_RECORD)
+    if fork := recorded_fork(run.path):
         if step <= fork["step"]:
             raise InputError(f"step {step} came before the fork, so ask {fork['parent']}")
         start = Progress(step=fork["step"], epoch=fork["epoch"], steps_in_epoch=fork["steps_in_epoch"])
@@ -35,14 +35,19 @@ def print_rows(step: int, plan: Plan, task: Task, settings: Settings) -> None:
     epoch, before = start.epoch, start.steps_in_epoch + step - start.step - 1
     while before >= (steps := len(plan.epoch(epoch))):
         epoch, before = epoch + 1, before - steps
-    rows = next(plan.steps(epoch, before)).rows.tolist()
+    left_out = LeftOut(settings, len(task.dataset), task.min_rows)
+    rows = left_out.applied(step, next(plan.steps(epoch, before))).rows.tolist()
     print(f"step {step}, in epoch {epoch}, has {len(rows)} rows", file=sys.stderr)
     try:
         for row in rows:
-            cells = [row, *(task.describe(row) if task.describe else ())]
-            print(*map(_on_one_line, cells), sep="\t", flush=True)
+            print(row, *described(task, row), sep="\t", flush=True)
     except BrokenPipeError:  # As after `| head`. Python would try again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def described(task: Task, row: int) -> list[str]:
+    """A training row's texts or file name, each fit for one line of a terminal."""
+    return [_on_one_line(cell) for cell in task.describe(row)] if task.describe else []
 
 
 def _on_one_line(cell: object) -> str:

@@ -14,10 +14,11 @@ from typing import Any
 from common.files.atomic import recover_folder
 from common.files.digest import digest_files, digest_value
 from common.runtime.errors import InputError, NothingToResume
-from common.runtime.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record, write_record
+from common.runtime.runs import FORK_RECORD, RUN_RECORD, RUNS, as_json, holds_work, read_record, write_record
 from common.settings import Settings, flag
 from common.settings.config_file import write_config
 from common.training import checkpoints
+from common.training.left_out import as_inputs
 from common.world import World
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,14 @@ class RunFolder:
     def __init__(self, recipe: str, settings: Settings, inputs: Mapping[str, str]) -> None:
         self._settings = settings
         self._plain_settings = as_json(settings.defining())
-        self._record = {"recipe": recipe, "settings": self._plain_settings, "inputs": dict(inputs)}
+        self._record = {
+            "recipe": recipe,
+            "settings": self._plain_settings,
+            "inputs": {**inputs, **as_inputs(settings)},
+        }
         # Whoever edits a recipe of their own wants a new run from the same command.
-        if "." not in recipe and (file := getattr(sys.modules.get(recipe), "__file__", None)):
-            self._record["code"] = digest_files(sorted(Path(file).parent.rglob("*.py")))
+        if "." not in recipe and (code := _digest_of_package(recipe)):
+            self._record["code"] = code
         self.path = settings.out or self._default_path()
 
     def _default_path(self) -> Path:
@@ -43,7 +48,10 @@ class RunFolder:
         chosen = {
             name: value for name, value in self._plain_settings.items() if defaults.get(name, ...) != value
         }
-        tag = digest_value([self._record | {"settings": chosen}, fork and read_record(fork / RUN_RECORD)])[:8]
+        naming = [self._record | {"settings": chosen}, fork and read_record(fork / RUN_RECORD)]
+        tag = digest_value(
+            naming if self._settings.fork_step is None else [*naming, self._settings.fork_step]
+        )[:8]
         # The tag alone finds the run, since the data may have moved to a folder of another name.
         if found := sorted(RUNS.glob(f"{recipe}-*-{tag}")):
             return found[0]
@@ -73,6 +81,13 @@ class RunFolder:
         if not holds_work(self.path):
             raise NothingToResume(f"--resume-only: there is no run to resume in {self.path}")
 
+    def check_unchanged(self) -> None:
+        """For a command that looks into the run."""
+        if changes := self.changes():
+            raise InputError(
+                f"these are not the data and settings of {self.path}:\n  " + "\n  ".join(changes)
+            )
+
     def is_finished(self) -> bool:
         """Also refuses a folder that isn't this run's. It writes nothing."""
         if not (self.path / RUN_RECORD).exists():
@@ -88,11 +103,27 @@ class RunFolder:
                 f"{self.path} holds a run with other data or settings:\n  " + "\n  ".join(changes) + "\n"
                 f"To go on from it with these changes, use --fork {self.path} and a new --out."
             )
-        if read_record(self.path / RUN_RECORD).get("code") != self._record.get("code"):
+        self.warn_of_other_code()
+        return (self.path / "results.json").exists()
+
+    def warn_of_other_code(self) -> None:
+        stored, now = read_record(self.path / RUN_RECORD), self._shipped_code()
+        if stored.get("code") != self._record.get("code"):
             log.warning(
                 "the recipe's code has changed since %s was written. --out starts a new run.", self.path
             )
-        return (self.path / "results.json").exists()
+        if changed := [name for name, digest in stored.get("source", {}).items() if now.get(name) != digest]:
+            log.warning(
+                "the code of %s has changed since %s began, by an edit or an upgrade. That run stays the"
+                " command's. To train anew with today's code, give a new --out.",
+                " and ".join(changed),
+                self.path,
+            )
+
+    def _shipped_code(self) -> dict[str, str]:
+        """An upgrade changes this code too, so it is no part of the folder's name."""
+        names = [name for name in (str(self._record["recipe"]), "common") if name == "common" or "." in name]
+        return {name: digest for name in names if (digest := _digest_of_package(name))}
 
     def changes(self) -> list[str]:
         """In the settings and data, since the folder's run began."""
@@ -133,6 +164,8 @@ class RunFolder:
                 log.warning(
                     "%s can't be locked (%s), so start no second job in it", self.path, error.strerror
                 )
+            if (self.path / RUN_RECORD).exists() and self.changes():  # Another run, which got nowhere.
+                (self.path / FORK_RECORD).unlink(missing_ok=True)
             write_record(self.path / RUN_RECORD, self._record_to_write())
             write_config(self.path / "config.toml", self._settings)
             recover_folder(self.path / "best")
@@ -145,4 +178,12 @@ class RunFolder:
             return read_record(self.path / RUN_RECORD) | code
         defaults = self._settings.run_defaults
         # A program that makes its own settings has no command, and so no defaults beneath one.
-        return self._record | ({"defaults": as_json({"precision": "fp32", **defaults})} if defaults else {})
+        record = self._record | {"source": self._shipped_code()}
+        return record | ({"defaults": as_json({"precision": "fp32", **defaults})} if defaults else {})
+
+
+def _digest_of_package(name: str) -> str | None:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if file is None or Path(file).name != "__init__.py":
+        return None
+    return digest_files(sorted(Path(file).parent.rglob("*.py")))

@@ -1,7 +1,8 @@
-"""What `train()` does before its first step: checks, notices, and building the stepper."""
+"""What `train()` does before its first step: checks, notices, building the stepper, and restoring it."""
 
 import logging
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,14 +10,17 @@ from torch import nn
 from common.data import Cutter, Plan, ShareLoader
 from common.runtime.errors import InputError
 from common.settings import Settings
-from common.training import hardware
+from common.training import checkpoints, hardware
 from common.training.anatomy import find_blocks
 from common.training.fine_tuning import adapt_model
+from common.training.forking import fork, recorded_fork
+from common.training.left_out import LeftOut
 from common.training.optimizers import make_optimizer
 from common.training.planning import announce
+from common.training.progress import Progress, resume
 from common.training.shared_memory import check_shared_memory, with_workers_that_fit
 from common.training.step import Stepper
-from common.training.task import Task
+from common.training.task import Task, Validation
 from common.training.tensorboard_log import summary_writer
 from common.training.utilisation import warn_of_unused_ranks
 from common.world import World
@@ -29,6 +33,7 @@ def check_task(task: Task, settings: Settings) -> None:
         raise InputError("--patience needs validation data; a test set chooses nothing")
     if task.validation is None and settings.eval_every:  # A preset may have set it.
         log.warning("there is no validation data, so --eval-every does nothing, and there will be no best/")
+    LeftOut(settings, len(task.dataset), task.min_rows)  # It refuses rows that the data lacks.
     if settings.tensorboard:
         summary_writer()
 
@@ -62,3 +67,16 @@ def make_stepper(model: nn.Module, task: Task, settings: Settings, world: World)
     stepper.updater.check()
     stepper.state_dict()  # What can't be saved should not come out only at the first checkpoint.
     return stepper
+
+
+def restore(
+    folder: Path, stepper: Stepper, plan: Plan, validation: Validation | None = None
+) -> tuple[Progress, Path]:
+    """Loads the run's newest checkpoint, else the forked run's. Also returns the run that it came from."""
+    settings, world = stepper.settings, stepper.world
+    if state := world.on_main(lambda: checkpoints.load_newest(folder / "checkpoints")):
+        return resume(state, stepper, plan), folder
+    # A fork that was killed before its first checkpoint is still a fork, whatever command starts it again.
+    if parent := settings.fork or world.on_main(lambda: recorded_fork(folder).get("parent")):
+        return fork(folder, Path(parent), stepper, plan, validation), Path(parent)
+    return Progress().with_length(settings, plan), folder

@@ -6,21 +6,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from common.data import Share, seed_generators
+from common.data.generators import HeldGenerators
 from common.data.machine import to_device
 from common.runtime.errors import InputError, RunFailed
 from common.settings import Settings
 from common.training.averaging import WeightAverage
+from common.training.buffers import Buffers
+from common.training.fingerprints import bit_sums, digest_of
 from common.training.gradient_sums import SumByEngine, SumInOrder
 from common.training.hardware import autocast
 from common.training.loss_scale import LossScale
 from common.training.losses import MeanOfSums, WholeStepLoss
-from common.training.running_stats import RunningStats
 from common.training.seeds import seed_alike
 from common.training.stopwatch import RankTimes
 from common.training.storable import from_storable, to_storable
@@ -51,10 +54,32 @@ class StepResult:
     """With several ranks, how long each took to load and compute its part of the step before this one."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The objective's terms that are only logged."""
+    fingerprint: str | None = None
+    """With --exact, a digest of the gradient's bits."""
 
     @property
     def loss(self) -> float:
         return sum(self.terms.values())
+
+
+class _Outcome(NamedTuple):
+    """What the host needs to know of a step's passes. It is one tensor, so a step waits for the GPU once."""
+
+    norm: list[float]
+    requests: list[float]
+    missing_rows: list[float]
+    changed_buffers: list[float]
+    terms: list[float]
+    rank_seconds: list[float]
+    bit_sums: list[float]
+
+    @classmethod
+    def read(cls, parts: Sequence[Tensor], meanwhile: Callable[[], object] | None) -> "_Outcome":
+        joined = torch.cat(list(parts))
+        if meanwhile:
+            meanwhile()
+        values = iter(joined.tolist())
+        return cls(*(list(islice(values, len(part))) for part in parts))
 
 
 class Stepper:
@@ -81,22 +106,26 @@ class Stepper:
         self.updater = Updater(optimizer, model)
         self.average = WeightAverage(model, settings)
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._stats, self._times = RunningStats(model, world.device), RankTimes(world)
+        others = {name: extra for name, extra in self._extras.items() if isinstance(extra, nn.Module)}
+        self._buffers, self._times = Buffers(model, others, world, settings.exact), RankTimes(world)
+        self._generators = HeldGenerators(model=model, objective=objective, others=others)
         self._scale = LossScale() if settings.precision == "fp16" else None
         self._bad_steps: list[list[int]] = []
+        self.micro_batch = 0
+        """The index of the latest one that this rank has begun."""
         self._recomputes = settings.fine_tuning().activation_checkpointing
 
-        self._loss: MeanOfSums | WholeStepLoss
+        self.loss: MeanOfSums | WholeStepLoss
         if isinstance(objective, WholeStepObjective):
             if settings.compile:
                 raise InputError("a whole-step loss refuses --compile, whose two passes may draw other masks")
-            self._loss = WholeStepLoss(model, objective, world, settings.seed)
+            self.loss = WholeStepLoss(model, objective, world, settings.seed)
         else:
-            self._loss = MeanOfSums(model, objective)
+            self.loss = MeanOfSums(model, objective)
             if settings.compile:
-                self._loss.module.compile(dynamic=None if objective.steady_shapes else True)
-        self._in_order = SumInOrder(self._loss.module, self._parameters, world)
-        self._by_engine = None if settings.exact else SumByEngine(self._loss.module, world)
+                self.loss.module.compile(dynamic=None if objective.steady_shapes else True)
+        self._in_order = SumInOrder(self.loss.module, self._parameters, world)
+        self._by_engine = None if settings.exact else SumByEngine(self.loss.module, world)
 
     def step(
         self,
@@ -112,87 +141,135 @@ class Stepper:
         `load_next` is called once the step's work is queued, so that it runs while the GPU computes.
         """
         self._steps_taken += 1
-        self.optimizer.zero_grad()
-        for parameter in self._parameters:  # The optimizer need not have them all.
-            parameter.grad = None
-        stats_before = self._stats.read()
-        reports = self._backward(share, stats_before)
-        gradients = [_gradient_of(parameter) for parameter in self._parameters]
-        norm = nn.utils.get_total_norm(gradients)
-        votes, terms, stats = self._add_up(reports, requests, share.count, len(stats_before))
+        if not share.count:
+            return self._leave_out(requests)
+        while True:
+            stats_before = self._buffers.begin()
+            reports = self._backward(share, stats_before)
+            outcome, stats = self._add_up(share, reports, requests, len(stats_before), load_next)
+            if not any(outcome.changed_buffers):
+                break
+            # Only now is it known that those buffers need care, so the step is taken again with it.
+            self._buffers.undo(stats_before)
+            self._buffers.carry_changed(outcome.changed_buffers)
+        self._buffers.check_whole_numbers()
 
-        # Everything that the host needs goes into one tensor, so that a step waits for the GPU only once.
-        outcome = torch.cat([norm[None], terms, votes, self._times.of_all_ranks])
-        if load_next:
-            self._times.load(load_next)
-        read = iter(outcome.tolist())
-        scale = self._scale.value if self._scale else 1.0
-        grad_norm = next(read) / scale
-        losses = {name: next(read) for name in self._loss.names}
-        metrics = {name: losses.pop(name) for name in self._loss.names if name in self.objective.metrics}
-        requested, rank_seconds = [next(read) > 0 for _ in requests], list(read)
+        scale = self._loss_scale
+        grad_norm = outcome.norm[0] / scale
+        losses = dict(zip(self.loss.names, outcome.terms, strict=True))
+        metrics = {name: losses.pop(name) for name in self.loss.names if name in self.objective.metrics}
         data_wait = self._times.end_step()
 
         skipped = self._reason_to_skip(share, reports, sum(losses.values()), grad_norm)
-        self._stats.write(stats_before if skipped else stats)
+        rows = len(share.step) - outcome.missing_rows[0]
+        self._buffers.write(stats * (len(share.step) / rows) if rows and not skipped else stats_before)
         if not skipped:
             # One multiplication both clips the gradient and undoes fp16's loss scale.
             clip = self.settings.clip
             factor = (clip / grad_norm if 0 < clip < grad_norm else 1) / scale
             if factor != 1:
-                torch._foreach_mul_(gradients, factor)
+                torch._foreach_mul_([_gradient_of(parameter) for parameter in self._parameters], factor)
             seed_alike(self.settings.seed, self._steps_taken, "update", self.world.device)
             self.updater.update(lr)
-        return StepResult(losses, grad_norm, skipped, requested, data_wait, rank_seconds, metrics)
+        requested = [votes > 0 for votes in outcome.requests]
+        fingerprint = digest_of(outcome.bit_sums) if outcome.bit_sums and not skipped else None
+        return StepResult(
+            losses, grad_norm, skipped, requested, data_wait, outcome.rank_seconds, metrics, fingerprint
+        )
+
+    @property
+    def _loss_scale(self) -> float:
+        return self._scale.value if self._scale else 1.0
+
+    def _leave_out(self, requests: Sequence[bool]) -> StepResult:
+        votes = self.world.sum(torch.tensor([0, *requests], dtype=torch.float64, device=self.world.device))
+        requested = [count > 0 for count in votes[1:].tolist()]
+        return StepResult({"loss": math.nan}, math.nan, "its rows are left out", requested)
+
+    def _forward(self, share: Share, stats_before: Tensor, index: int, function: Callable[[Any], Any]) -> Any:
+        """Every micro-batch starts from the same buffers and its own seed, whichever rank computes it."""
+        world, (draws, batch, noise_seed) = self.world, share.micro_batches[index]
+        self.micro_batch = index
+        self._buffers.write(stats_before)
+        seed_generators(noise_seed, world.device)
+        self._generators.seed(noise_seed)
+        with world.pulse.watched(), autocast(world.device, self.settings.precision):
+            result = function(to_device(share.on_device.get(index, batch), world.device))
+        self._buffers.after_pass(counts=bool(draws))
+        return result
 
     def _backward(self, share: Share, stats_before: Tensor) -> dict[int, Tensor]:
         """Leaves the whole step's gradient on every rank. Returns each micro-batch's terms and statistics."""
-        world, reports = self.world, {}
-        scale = self._scale.value if self._scale else 1.0
-
-        def forward(index: int, function: Callable[[Any], Any]) -> Any:
-            # Every micro-batch starts from the same statistics and its own seed, whichever rank computes it.
-            _, batch, noise_seed = share.micro_batches[index]
-            self._stats.write(stats_before)
-            seed_generators(noise_seed, world.device)
-            with world.pulse.watched(), autocast(world.device, self.settings.precision):
-                return function(to_device(share.on_device.get(index, batch), world.device))
+        world, reports, forward = self.world, {}, partial(self._forward, share, stats_before)
 
         def backward(
             index: int, module: nn.Module, factor: float, around: AbstractContextManager[None]
         ) -> None:
             self._times.start_pass()
-            loss, terms = forward(index, partial(self._loss.of_micro_batch, module, index))
+            loss, terms = forward(index, partial(self.loss.of_micro_batch, module, index))
+            if not (rows := len(share.micro_batches[index].draws)):  # A filler, for rows that were all None.
+                loss, terms = loss * 0, terms * 0
             # Recomputing a block would update its BatchNorms a second time.
-            stats = self._stats.read() if self._recomputes else None
-            loss = self._times.stop_after_backward(loss * (scale * factor))
+            stats = self._buffers.read() if self._recomputes else None
+            loss = self._times.stop_after_backward(loss * (self._loss_scale * factor))
             with world.pulse.watched(), around:
                 loss.backward()
-            weight = len(share.micro_batches[index].draws) / len(share.step)
-            reports[index] = torch.cat(
-                [terms.detach(), (self._stats.read() if stats is None else stats) * weight]
-            )
+            stats = self._buffers.read() if stats is None else stats
+            reports[index] = torch.cat([terms.detach(), stats * (rows / len(share.step))])
 
+        self.optimizer.zero_grad()
+        for parameter in self._parameters:  # The optimizer need not have them all.
+            parameter.grad = None
         # The counts of all ranks come first, so that each micro-batch can be divided by them at once.
-        totals = self._times.sum_beside(self._loss.counts(share))
-        self._loss.begin(share, self._steps_taken, totals, forward)
+        totals = self._times.sum_beside(self.loss.counts(share))
+        self.loss.begin(share, self._steps_taken, totals, forward)
         # DDP would wait for ever on a rank without a micro-batch, so such a step goes round it.
         way = self._by_engine if self._by_engine and share.count >= world.size else self._in_order
         way.run(share, backward)
         return reports
 
     def _add_up(
-        self, reports: Mapping[int, Tensor], requests: Sequence[bool], count: int, stats_size: int
-    ) -> tuple[Tensor, ...]:
-        """The requests, the terms and BatchNorm's statistics over all ranks, in one collective."""
-        widths = [len(requests), len(self._loss.names), stats_size]
+        self,
+        share: Share,
+        reports: Mapping[int, Tensor],
+        requests: Sequence[bool],
+        stats_size: int,
+        load_next: Callable[[], object] | None,
+    ) -> tuple[_Outcome, Tensor]:
+        """Sums all that the ranks have to tell each other in one collective. Also returns the buffers."""
+        gradients = [_gradient_of(parameter) for parameter in self._parameters]
+        norm, changes = nn.utils.get_total_norm(gradients), self._buffers.changes
+        counts = torch.tensor([*requests, share.missing], dtype=torch.float64)
+        own = torch.cat([counts.to(self.world.device, non_blocking=True), changes])
+        widths = [len(requests), 1, len(changes), len(self.loss.names), stats_size]
         # An exact run keeps each micro-batch in a row of its own, to add them up in a fixed order.
-        rows = count if self.settings.exact else 1
+        rows = share.count if self.settings.exact else 1
         table = torch.zeros(rows, sum(widths), dtype=torch.float64, device=self.world.device)
-        table[0, : len(requests)] = torch.tensor(requests).to(table.device, non_blocking=True)
+        table[0, : len(own)] = own
         for index, report in reports.items():
-            table[index % rows, len(requests) :] += report
-        return self.world.sum(table).sum(dim=0).split(widths)
+            table[index % rows, len(own) :] += report
+        *sums, stats = self.world.sum(table).sum(dim=0).split(widths)
+        bits = bit_sums(gradients) if self.settings.exact else stats[:0]
+        parts = [norm[None], *sums, self._times.of_all_ranks, bits]
+        return _Outcome.read(parts, load_next and partial(self._times.load, load_next)), stats
+
+    def passes(self, share: Share) -> Iterator[tuple[int, dict[str, float]]]:
+        """Computes this rank's micro-batches of the next step, and changes nothing. Every rank calls this.
+
+        Yields each one's index and its part of each term, while the parameters hold its part of the gradient.
+        """
+        stats_before = self._buffers.begin()
+        forward = partial(self._forward, share, stats_before)
+        totals = self._times.sum_beside(self.loss.counts(share))
+        self.loss.begin(share, self._steps_taken + 1, totals, forward)
+        for index in (index for index, part in share.micro_batches.items() if part.draws):
+            self.model.zero_grad()
+            loss, terms = forward(index, partial(self.loss.of_micro_batch, self.loss.module, index))
+            (loss * self._loss_scale).backward()
+            torch._foreach_div_([_gradient_of(parameter) for parameter in self._parameters], self._loss_scale)
+            named = zip(self.loss.names, terms.tolist(), strict=True)
+            yield index, {name: term for name, term in named if name not in self.objective.metrics}
+            self._buffers.undo(stats_before)
 
     def _reason_to_skip(
         self, share: Share, reports: Mapping[int, Tensor], loss: float, norm: float
@@ -236,6 +313,7 @@ class Stepper:
             "loss_scale": asdict(self._scale) if self._scale else None,
             "bad_steps": self._bad_steps,
             "average": self.average.state_dict(),
+            "buffers": self._buffers.state_dict(),
             "extras": {name: to_storable(extra.state_dict(), name) for name, extra in self._extras.items()},
         }
 
@@ -248,6 +326,7 @@ class Stepper:
             self._scale = LossScale(**state["loss_scale"])
         self._bad_steps = list(state["bad_steps"])
         self.average.load_state_dict(state.get("average"))
+        self._buffers.load_state_dict(state.get("buffers", {}))
         for name, extra in self._extras.items():
             if name in state.get("extras", {}):
                 extra.load_state_dict(from_storable(state["extras"][name]))

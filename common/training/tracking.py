@@ -1,4 +1,4 @@
-"""A run's log, progress bar, metrics.jsonl, trace.jsonl and report.html."""
+"""A run's log, progress bar, journal and report.html."""
 
 import json
 import logging
@@ -17,10 +17,11 @@ from tqdm import tqdm
 from common.data import Share
 from common.files.atomic import json_line, write_text
 from common.runtime import logs
-from common.runtime.runs import logged_lines
+from common.runtime.runs import FINGERPRINTS, METRICS, TRACE, logged_lines
 from common.settings import Settings
 from common.training.evaluation import Scores, describe
 from common.training.exhibits import Exhibit
+from common.training.journal import Journal
 from common.training.report import write_report
 from common.training.step import StepResult
 from common.training.tensorboard_log import TensorBoardLog
@@ -29,7 +30,6 @@ from common.world import World
 
 log = logging.getLogger(__name__)
 
-METRICS, TRACE = "metrics.jsonl", "trace.jsonl"
 _REPORT_SECONDS = 120
 _LONG_WAIT, _SETTLING_STEPS = 0.3, 20
 
@@ -61,9 +61,9 @@ class Tracker:
     ) -> None:
         """Goes on from `origin`'s records up to step `done`, so that no step appears twice."""
         self._folder, self._total, self._writes = folder, total, world.is_main
-        for name in (METRICS, TRACE):
-            if self._writes and ((origin / name).exists() or (folder / name).exists()):
-                write_text(folder / name, "".join(logged_lines(origin / name, done)))
+        self.journal = Journal(folder)
+        if self._writes:
+            self.journal.go_on_from(origin, done)
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
         self._services: list[WandbLog | TensorBoardLog] = [self._wandb] if self._wandb else []
         if settings.tensorboard and world.is_main:
@@ -92,6 +92,8 @@ class Tracker:
             interval.rank_wait += max(result.rank_seconds) - fmean(result.rank_seconds)
         self._bar.set_postfix_str(f"loss {result.loss:.4f}  {self._described_speed}", refresh=False)
         self._bar.update()
+        if result.fingerprint:
+            self._append(FINGERPRINTS, {"step": step, "gradient": result.fingerprint})
         if result.skipped:
             log.warning("step %d is skipped: %s", step, result.skipped)
 
@@ -107,7 +109,7 @@ class Tracker:
         """Writes a log entry. `scores` are a validation's, and `losses` cover the steps since the last."""
         speed = self._take_speed()
         entry: dict[str, Any] = {"step": step, "epoch": epoch, "loss": result.loss, "lr": lr}
-        entry |= {**(losses or {}), "grad_norm": result.grad_norm, **speed}
+        entry |= {**(losses or {}), "grad_norm": result.grad_norm, "ranks": self._world.size, **speed}
         optional = {
             "terms": len(result.terms) > 1 and result.terms,
             "metrics": result.metrics,
@@ -176,7 +178,8 @@ class Tracker:
         """To the last record, which is that of the step whose validation a stop put off."""
         log.info("step %d  validation: %s", step, describe(scores))
         self._send({"step": step, "eval": scores})
-        if self._writes and (records := list(logged_lines(self._folder / METRICS, step))):
+        records = list(logged_lines(self._folder / METRICS, step)) if self._writes else []
+        if records and json.loads(records[-1])["step"] == step:  # A full disk may have cost that record.
             records[-1] = json_line(json.loads(records[-1]) | {"eval": scores})
             write_text(self._folder / METRICS, "".join(records))
 
@@ -210,10 +213,7 @@ class Tracker:
 
     def make_durable(self) -> None:
         """Call this before a checkpoint, whose steps a resume will not log again."""
-        for path in (self._folder / METRICS, self._folder / TRACE):
-            if path.exists():
-                with path.open("ab") as file:
-                    os.fsync(file.fileno())
+        self.journal.make_durable()
 
     def close(self) -> None:
         self._bar.close()
@@ -226,8 +226,7 @@ class Tracker:
 
     def _append(self, name: str, entry: Mapping[str, Any]) -> None:
         if self._writes:
-            with (self._folder / name).open("a", encoding="utf-8") as file:
-                file.write(json_line(entry))
+            self.journal.append(name, entry)
 
 
 def consumed_rows(share: Share, world: World) -> list[int]:

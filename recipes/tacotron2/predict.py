@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.files.atomic import write_json_lines
+from common.files.atomic import write_json_lines, writing
 from common.files.lines import read_lines
 from common.runtime.errors import InputError
 from common.training import predict_rows, report_scores
@@ -82,8 +82,9 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
         }
 
     def write_all() -> None:
-        output.mkdir(parents=True, exist_ok=True)
-        write_json_lines(output / _LISTING, list(map(write, lines, texts, spoken)))
+        with writing(output):
+            output.mkdir(parents=True, exist_ok=True)
+            write_json_lines(output / _LISTING, list(map(write, lines, texts, spoken)))
 
     world.on_main(write_all)
     log.info("wrote %d WAV files to %s", len(spoken), output)

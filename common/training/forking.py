@@ -1,0 +1,155 @@
+"""`--fork`: a new run that goes on from a checkpoint of another, its parent."""
+
+import logging
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common.data import Plan
+from common.files.atomic import new_folder
+from common.runtime.errors import InputError
+from common.runtime.runs import FORK_RECORD, RUN_RECORD, read_record, write_record
+from common.settings import Settings
+from common.settings.kinds import step_range
+from common.training import checkpoints, exports
+from common.training.averaging import snapshot_steps
+from common.training.left_out import EXCLUDED_ROWS
+from common.training.progress import Progress
+from common.training.step import Stepper
+from common.training.task import Validation
+
+log = logging.getLogger(__name__)
+
+
+def recorded_fork(folder: Path) -> dict[str, Any]:
+    """The `parent` of a run and the `step` at which it left that, or nothing if it is no fork."""
+    return read_record(folder / FORK_RECORD) if (folder / FORK_RECORD).exists() else {}
+
+
+def fork(folder: Path, parent: Path, stepper: Stepper, plan: Plan, validation: Validation | None) -> Progress:
+    """Starts the run in `folder`, which has no checkpoint of its own. Every rank calls this."""
+    settings, world = stepper.settings, stepper.world
+    step = world.on_main(lambda: _chosen_step(folder, parent, settings))
+    progress = load_parent(folder, parent, step, stepper, plan)
+    progress.validation_is_due &= validation is not None
+    world.on_main(lambda: _record(folder, parent, progress))
+    best = world.on_main(lambda: _inherit_best(folder, parent, validation, progress.step))
+    if best is None or best != progress.best_score:
+        progress.best_score, progress.validations_since_best = best, 0
+    if progress.validations_since_best >= (settings.patience or math.inf):
+        progress.validations_since_best = 0  # Whoever forks a run that has given up wants it to go on.
+    log.info("forking %s after step %d", parent, progress.step)
+    return progress
+
+
+def _chosen_step(folder: Path, parent: Path, settings: Settings) -> int:
+    """Of the checkpoint to go on from, where 0 is the parent's start."""
+    saved = checkpoints.saved_steps(parent / "checkpoints")
+    usable = saved if recorded_fork(parent) else [0, *saved]
+    if settings.fork_step is not None:
+        if settings.fork_step not in usable:
+            raise InputError(f"--fork-step: {parent} can be forked after the steps {usable} only")
+        return settings.fork_step
+    earlier = recorded_fork(folder)
+    if earlier and Path(earlier["parent"]).resolve() == parent.resolve() and earlier["step"] in usable:
+        return int(earlier["step"])  # The fork was killed, and the parent may have gone on since.
+    inherited = read_record(parent / RUN_RECORD)["settings"].get("skip_steps", [])
+    if skipped := [step_range(text).start for text in settings.skip_steps if text not in inherited]:
+        if not (before := [step for step in usable if step < min(skipped)]):
+            raise InputError(
+                f"--skip-steps: {parent} has no checkpoint before step {min(skipped)}."
+                f" Fork {recorded_fork(parent)['parent']}, from which it came."
+            )
+        return before[-1]
+    if not saved:
+        raise InputError(f"--fork: {parent} has no checkpoint. --fork-step 0 goes from its start.")
+    return saved[-1]
+
+
+def load_parent(folder: Path, parent: Path, step: int, stepper: Stepper, plan: Plan) -> Progress:
+    """Takes the parent's state after `step`, for the run in `folder`. It writes nothing."""
+    settings, world = stepper.settings, stepper.world
+    if step == 0:
+        return Progress().with_length(settings, plan)
+    record, same_data = world.on_main(lambda: (read_record(parent / RUN_RECORD), _same_data(folder, parent)))
+    state = world.on_main(lambda: checkpoints.load_newest(parent / "checkpoints", step))
+    if state is None:
+        raise InputError(f"{parent} no longer has its checkpoint of step {step}")
+    _check_shapes(state["model"], parent, stepper)
+
+    theirs = Progress(**state["progress"])
+    if theirs.steps_in_epoch and not (same_data and state["plan"] == plan.identity):
+        log.info("the data or the steps' size changed, so the fork begins a new epoch")
+        theirs.epoch, theirs.steps_in_epoch = theirs.epoch + 1, 0
+    progress = theirs.with_length(settings, plan)
+    if progress.total <= progress.step:
+        raise InputError(
+            f"--fork: {parent} goes on from step {progress.step}, with {progress.epoch} epochs behind it, so"
+            " nothing is left to train. Raise --epochs or --max-steps, which count from its start."
+        )
+    progress.best_score, progress.validations_since_best = theirs.best_score, theirs.validations_since_best
+    progress.validation_is_due = theirs.validation_is_due and same_data
+
+    state["bad_steps"] = []
+    if not _average_goes_on(record["settings"], theirs, settings, progress.total):
+        state["average"] = None
+    if _is_another_optimizer(record["settings"], state, settings):
+        log.info("the optimizer is another kind, or has other groups, so it starts afresh")
+        state |= {"optimizer": {}, "optimizer_groups": [], "optimizer_layout": None}
+    stepper.load_state_dict(state)
+    return progress
+
+
+def _same_data(folder: Path, parent: Path) -> bool:
+    if not (folder / RUN_RECORD).exists():  # A loop of one's own may keep no record.
+        return True
+    ours, theirs = (
+        read_record(run / RUN_RECORD)["inputs"] | {EXCLUDED_ROWS: None} for run in (folder, parent)
+    )
+    return bool(ours == theirs)
+
+
+def _check_shapes(theirs: Mapping[str, Any], parent: Path, stepper: Stepper) -> None:
+    old, new = ({name: t.shape for name, t in each.items()} for each in (theirs, stepper.model.state_dict()))
+    if misfits := [name for name in old | new if old.get(name) != new.get(name)]:
+        raise InputError(f"--fork: the model differs from {parent}'s at {misfits[0]}. Try --init-from.")
+
+
+def _average_goes_on(theirs: Mapping[str, Any], at: Progress, settings: Settings, total: int) -> bool:
+    """An exponential one always does. A mean does if its snapshots so far are those that the fork wants."""
+    taken = snapshot_steps(at.total, theirs.get("average_last"), theirs.get("average_every", 1))
+    wanted = snapshot_steps(total, settings.average_last, settings.average_every)
+    taken_so_far, wanted_so_far = ({step for step in steps if step <= at.step} for steps in (taken, wanted))
+    return bool(settings.ema or (taken_so_far and taken_so_far == wanted_so_far))
+
+
+def _is_another_optimizer(theirs: Mapping[str, Any], state: Mapping[str, Any], settings: Settings) -> bool:
+    tuning = settings.fine_tuning()
+    # Release 0.1 knew a parameter's moments only by its place, which these settings change.
+    is_regrouped = theirs["decay_norms"] != settings.decay_norms or any(
+        [tuning.freeze, tuning.layer_decay, tuning.head_lr is not None]
+    )
+    return theirs["optimizer"] != settings.optimizer or (is_regrouped and "optimizer_layout" not in state)
+
+
+def _record(folder: Path, parent: Path, start: Progress) -> None:
+    position = {"step": start.step, "epoch": start.epoch, "steps_in_epoch": start.steps_in_epoch}
+    write_record(folder / FORK_RECORD, {"parent": str(parent), **position})
+
+
+def _inherit_best(folder: Path, parent: Path, validation: Validation | None, up_to: int) -> float | None:
+    """Copies the parent's best/, unless it is of other data or a later step, and returns its merit."""
+    # What a killed try has left is from steps that are about to be taken again.
+    shutil.rmtree(folder / "best", ignore_errors=True)
+    best = exports.best_so_far(parent)
+    if not (best and validation and validation.metric in best):
+        return None
+    if best["step"] > up_to or not _same_data(folder, parent):
+        return None
+    with new_folder(folder / "best") as partial:
+        for file in (file for file in (parent / "best").rglob("*") if file.is_file()):
+            (copy := partial / file.relative_to(parent / "best")).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    return exports.merit(best, validation)

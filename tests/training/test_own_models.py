@@ -1,0 +1,113 @@
+"""The promises hold for models and datasets as people write them, or a refusal says why they can't."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from common.runtime.errors import InputError, Stopped
+from common.training import train
+from common.training.hardware import configure
+from support import CPU, lines, losses, on_ranks, weights_hash
+from toy import train as toy
+from toy.config import laptop
+
+EXACT = replace(laptop(), exact=True, micro_batches=4, epochs=None, max_steps=6)
+
+
+class Centring(nn.Module):
+    """Subtracts a moving mean, as DINO's teacher does, and moves it as a codebook does."""
+
+    def __init__(self, update, persistent=True):
+        super().__init__()
+        self.update = update
+        self.register_buffer("centre", torch.zeros(64), persistent=persistent)
+        self.register_buffer("used", torch.zeros((), dtype=torch.long))
+
+    def forward(self, hidden):
+        centred = hidden - self.centre.clone()[:64]
+        if self.training:
+            self.update(self, hidden.detach().mean((0, 1)))
+        return centred
+
+
+class OwnNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(7)
+
+    def forward(self, hidden):
+        return hidden + self.rng.random()
+
+
+MODULES = {
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)),
+    "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(64, 64)),
+    "in place": lambda: Centring(lambda self, mean: self.centre.lerp_(mean, 0.5)),
+    "through data": lambda: Centring(lambda self, mean: self.centre.data.lerp_(mean, 0.5)),
+    "replaced": lambda: Centring(lambda self, mean: setattr(self, "centre", self.centre.lerp(mean, 0.5))),
+    "not persistent": lambda: Centring(lambda self, mean: self.centre.lerp_(mean, 0.5), persistent=False),
+    "a count of steps": lambda: Centring(lambda self, _: self.used.add_(1)),
+    "a generator": OwnNoise,
+    "growing": lambda: Centring(lambda self, mean: setattr(self, "centre", torch.cat([self.centre, mean]))),
+    "a count of features": lambda: Centring(lambda self, mean: self.used.add_(mean.argmax())),
+}
+
+
+def train_with(name, config, world):
+    configure(1, config.exact)
+    model, task = toy.make_task(config, world)
+    model.tokens.append(MODULES[name]())
+    with suppress(Stopped):
+        train(model, replace(task, validation=None, evaluations={}, show=None), config, world)
+    return config.out
+
+
+@pytest.mark.parametrize("name", list(MODULES)[:-2])
+def test_a_forward_pass_that_changes_its_module_gives_the_same_bits_across_ranks_and_a_stop(name, tmp_path):
+    (alone,) = on_ranks(1, train_with, name, replace(EXACT, out=tmp_path / "alone"))
+    on_ranks(3, train_with, name, replace(EXACT, out=tmp_path / "spread", stop_at=4))
+    (spread,) = on_ranks(1, train_with, name, replace(EXACT, out=tmp_path / "spread"))
+    assert weights_hash(alone) == weights_hash(spread) and losses(alone) == losses(spread)
+
+
+def test_a_moving_buffer_still_moves_and_agrees_under_ddp(tmp_path):
+    config = replace(EXACT, exact=False)
+    runs = [on_ranks(n, train_with, "in place", replace(config, out=tmp_path / str(n)))[0] for n in (1, 2)]
+    alone, spread = (load_file(run / "final/model.safetensors")["tokens.4.centre"] for run in runs)
+    torch.testing.assert_close(alone, spread, atol=1e-4, rtol=0)
+    assert alone.abs().max() > 0.05
+
+
+@pytest.mark.parametrize(("name", "buffer"), [("growing", "centre"), ("a count of features", "used")])
+def test_a_buffer_that_no_rule_serves_is_refused_by_name_or_without_exact_warned_of(
+    name, buffer, tmp_path, caplog
+):
+    with pytest.raises(InputError, match=f"--exact can't keep its promise: the buffer tokens.4.{buffer}"):
+        on_ranks(2, train_with, name, replace(EXACT, out=tmp_path / "exact"))
+    train_with(name, replace(EXACT, exact=False, out=tmp_path / "ordinary"), CPU)
+    assert caplog.text.count(f"the buffer tokens.4.{buffer}") == 1
+
+
+class MostlyNone(toy.Sequences):
+    def __getitem__(self, row):
+        return None if row % 3 else super().__getitem__(row)
+
+
+def train_with_holes(config, world):
+    configure(1, config.exact)
+    model, task = toy.make_task(config, world)
+    train(model, replace(task, dataset=MostlyNone(config, False)), config, world)
+    return config.out
+
+
+def test_rows_that_load_as_none_give_one_loss_on_any_layout_and_hang_nobody(tmp_path):
+    plain = replace(EXACT, noise=False, exact=False, micro_batches=None, global_batch=6, max_steps=9)
+    alone, spread = (on_ranks(n, train_with_holes, replace(plain, out=tmp_path / str(n)))[0] for n in (1, 3))
+    assert losses(spread) == pytest.approx(losses(alone), abs=1e-4)
+    consumed = [row for step in lines(spread / "trace.jsonl") for row in step["rows"]]
+    assert sorted(consumed) == list(range(0, 53, 3))
