@@ -63,6 +63,8 @@ _CONTEXT.set_forkserver_preload(
         "torchvision",
         "transformers.modeling_utils",
         "transformers.generation.utils",
+        "sklearn.datasets",
+        *(f"recipes.{name}.train" for name in ("bert", "imagenet", "tacotron2", "translation")),
     ]
 )
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from common.cli import recipes
 from common.runtime.errors import Ending, InputError, RunFailed, suggest
@@ -22,9 +22,11 @@ samestep: the same training run on any number of GPUs
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
   samestep predict RUN --input PATH --output PATH   apply a run's model to new input
   samestep rows RUN --step N                        show the rows of a step
+  samestep replay RUN --step N                      take a step again, and show where its loss is from
+  samestep verify RECIPE [flags]                    check that a recipe keeps the promises
   samestep compare RUN RUN                          show what differs, and where the runs part
   samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
-  samestep doctor [--nproc N]                       describe this machine, and try an all-reduce
+  samestep doctor [--nproc N]                       describe this machine, and try its devices
 
 RUN is a run folder. eval and predict take its final model, or a saved model such as RUN/best.
 Add --help to a command for its flags. Recipes: {recipes}
@@ -55,7 +57,14 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
-    with_own_flags = {"rows": _rows, "compare": _compare, "new": _new, "doctor": _doctor}
+    with_own_flags = {
+        "rows": _rows,
+        "replay": _replay,
+        "verify": _verify,
+        "compare": _compare,
+        "new": _new,
+        "doctor": _doctor,
+    }
     commands = ("train", "prepare", "pack", "eval", "predict", *with_own_flags)
     if arguments and arguments[0] in with_own_flags:
         return with_own_flags[arguments[0]](arguments[1:])
@@ -127,23 +136,52 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
     )
 
 
-def _rows(flags: list[str]) -> int:
-    from common.runtime import logs
+def _about_a_step(parser: argparse.ArgumentParser, flags: list[str]) -> tuple[Any, str, list[str]]:
+    """The parser's own arguments, the run's recipe, and flags that give the run's settings."""
     from common.runtime.runs import RUN_RECORD, read_record
 
-    parser = argparse.ArgumentParser("samestep rows", description="Prints each row of a step on a line.")
     parser.add_argument("run", type=Path, metavar="RUN")
     parser.add_argument("--step", type=int, required=True, help="from 1, as in metrics.jsonl")
     parser.epilog = (
         "Training's flags, such as --data and --model, say where things are now if they have moved."
     )
+    parser.allow_abbrev = False
     given, others = parser.parse_known_args(flags)
     if given.step < 1:
         raise InputError("--step counts from 1")
     package = recipes.package_of_run(read_record(given.run / RUN_RECORD).get("recipe"), given.run)
+    return given, package, [f"--config={given.run / 'config.toml'}", f"--out={given.run}", *others]
+
+
+def _rows(flags: list[str]) -> int:
+    from common.runtime import logs
+
+    parser = argparse.ArgumentParser("samestep rows", description="Prints each row of a step on a line.")
+    given, package, training_flags = _about_a_step(parser, flags)
     logs.use_stderr()  # The rows may go into a pipe.
-    own = [f"--config={given.run / 'config.toml'}", f"--out={given.run}", f"--rows-of={given.step}"]
-    return _train(package, [*own, "--plan-only", *others])
+    return _train(package, [f"--rows-of={given.step}", "--plan-only", *training_flags])
+
+
+def _replay(flags: list[str]) -> int:
+    from common.cli.launch import Job, start
+    from common.cli.options import read_command
+
+    parser = argparse.ArgumentParser(
+        "samestep replay", description="Takes a step of a run again, and shows where its loss is from."
+    )
+    parser.add_argument("--top", type=int, default=10, help="how many layers and rows to list (default: 10)")
+    given, package, training_flags = _about_a_step(parser, flags)
+    if given.top < 1:
+        raise InputError("--top is 1 or more")
+    settings, again = read_command(package, training_flags), ["common.cli", "replay", *flags]
+    arguments = (f"{package}.train", given.step, given.top)
+    return start(Job("common.checking", "replay", "replay", arguments, settings, again, saves_on_stop=False))
+
+
+def _verify(flags: list[str]) -> int:
+    from common.cli.verify import verify
+
+    return verify(flags)
 
 
 def _compare(flags: list[str]) -> int:
@@ -184,4 +222,4 @@ def _doctor(flags: list[str]) -> int:
         if not machine.nproc and machine.chosen_launcher == "auto" and machine.nodes[1] == 1:
             choose_device(machine.device)
             return 0
-    return start(Job("common.cli", "doctor", "all_reduce", (), machine, ["common.cli", "doctor", *flags]))
+    return start(Job("common.cli", "doctor", "try_together", (), machine, ["common.cli", "doctor", *flags]))

@@ -1,4 +1,4 @@
-"""`samestep doctor`: what this machine offers, and whether its processes can add up numbers together."""
+"""`samestep doctor`: what this machine offers, and whether its devices compute and add up alike."""
 
 import importlib.metadata
 import logging
@@ -13,6 +13,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from common.checking.devices import compare_devices
 from common.data.machine import allowed_cores
 from common.files.cache import cache_folder
 from common.runtime.errors import RunFailed
@@ -75,6 +76,11 @@ def _horovod() -> str:
     if answer.returncode:
         return "does not load with this torch: run launch/install_horovod.sh again"
     return f"ready, for {answer.stdout.split()[-1]}"
+
+
+def try_together(machine: Machine, world: World) -> None:
+    all_reduce(machine, world)
+    compare_devices(world)
 
 
 def all_reduce(machine: Machine, world: World) -> None:

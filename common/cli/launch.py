@@ -35,7 +35,7 @@ def start(job: Job) -> int:
         # The flags describe the job to come, which a login node can't hold.
         return run_rank(
             replace(
-                job, settings=replace(machine, device="cpu", nproc=machine.nproc or _count_gpus(machine) or 1)
+                job, settings=replace(machine, device="cpu", nproc=machine.nproc or count_gpus(machine) or 1)
             )
         )
     _forget_stale_variables(machine)
@@ -128,7 +128,7 @@ def _resolved(machine: Machine, in_slurm_step: bool) -> Machine:
         machine = replace(
             machine, master_addr=machine.master_addr or address, master_port=machine.master_port or port
         )
-    nproc = machine.nproc or max(1, _count_gpus(machine))
+    nproc = machine.nproc or max(1, count_gpus(machine))
     if launcher == "auto":
         launcher = "torchrun" if nproc > 1 or machine.nodes[1] > 1 or machine.restarts else "python"
     if machine.nodes[1] > 1:
@@ -161,7 +161,7 @@ def _unless_set(variables: dict[str, str], machine: Machine) -> dict[str, str]:
     }
 
 
-def _count_gpus(machine: Machine) -> int:
+def count_gpus(machine: Machine) -> int:
     """As torch sees them. Asking takes seconds, so only a machine with a GPU driver does."""
     has_driver = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
     if machine.device == "cpu" or not has_driver or os.environ.get("CUDA_VISIBLE_DEVICES") == "":

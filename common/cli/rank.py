@@ -37,11 +37,13 @@ class Job:
     """What follows `python -m` to start this job again."""
     training_flags: list[str] | None = None
     """What `settings` were read from, to be read again for a run that began under other defaults."""
+    saves_on_stop: bool = True
+    """False for a job that has training's settings but keeps no run, so that a signal just ends it."""
 
 
 def run_rank(job: Job) -> int:
     training = job.settings if isinstance(job.settings, Settings) else None
-    if training and not training.plan_only:
+    if training and job.saves_on_stop and not training.plan_only:
         stopping.listen()
         if training.time_limit:
             stopping.request(after=seconds(training.time_limit))
@@ -141,7 +143,8 @@ def _as_ending(error: BaseException, job: Job) -> Ending:
     if isinstance(error, KeyboardInterrupt):
         return RunFailed("interrupted")
     if isinstance(error, OSError) and error.strerror and error.filename:
-        return RunFailed(f"{error.filename}: {error.strerror}")
+        rows = [note for note in getattr(error, "__notes__", ()) if note.startswith("While loading")]
+        return RunFailed("\n".join([f"{error.filename}: {error.strerror}", *rows]))
     if _LOST_PEER.search(str(error)):
         return RunFailed(f"rank {launched.rank()} lost another rank, whose node has the cause: {error}")
     return RunFailed(f"rank {launched.rank()} failed\n" + "".join(traceback.format_exception(error)).rstrip())

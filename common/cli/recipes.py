@@ -6,6 +6,7 @@ import os
 import pkgutil
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from common.files.atomic import new_folder
@@ -24,11 +25,28 @@ def package_of(name: str) -> str:
         return f"recipes.{name}"
     if name not in _own():
         raise InputError(f"there is no recipe {name!r}, built in or in this folder. {suggest(name, names())}")
+    _import_from_here()
+    _refuse_taken(name)
+    return name
+
+
+def module_of_script(path: Path) -> str:
+    """What to import for a file such as examples/contrastive.py."""
+    file = Path(os.path.normpath(path.absolute()))
+    if not file.is_file() or not file.is_relative_to(Path.cwd()):
+        raise InputError(f"there is no file {path} in or below the working folder")
+    _import_from_here()
+    name = ".".join(file.relative_to(Path.cwd()).with_suffix("").parts)
+    with suppress(ImportError, ValueError):
+        if (spec := importlib.util.find_spec(name)) and spec.origin and file.samefile(spec.origin):
+            return name
+    raise InputError(f"Python takes {name} for another module than {path}, so that file needs another name")
+
+
+def _import_from_here() -> None:
     # Last, so that no file in the working folder shadows a library.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
-    _refuse_taken(name)
-    return name
 
 
 def package_of_run(recorded: object, run: Path) -> str:
@@ -60,6 +78,7 @@ def copy(source: str, name: str) -> None:
     except OSError as error:
         raise InputError(f"can't write {name}: {error.strerror}") from None
     print(f"{name}/ is a copy of {source}. Read {name}/train.py, and run it with: samestep train {name}")
+    print(f"After a change, check that the run is still the same on any hardware: samestep verify {name}")
 
 
 def _with_relative_imports(code: str, package: str, file: Path) -> str:

@@ -132,6 +132,7 @@ def test_two_jobs_share_a_machine_but_not_a_folder_and_listen_on_loopback_only(s
 def test_doctor_describes_the_machine_and_adds_up():
     output = samestep("doctor", "--nproc", 2)
     assert all(word in output for word in ("torch 2.", "GPUs", "shared memory", "horovod", "ok: 2 ranks"))
+    assert "ok: 2 devices agree" in output
 
 
 @needs_horovod

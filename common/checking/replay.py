@@ -1,0 +1,136 @@
+"""`samestep replay`: goes back to a step of a run, and takes it again. It writes nothing into the run."""
+
+import logging
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from common.checking.breakdown import breakdown
+from common.checking.tasks import task_of, undone
+from common.data import Plan, Share
+from common.runtime.errors import InputError
+from common.runtime.runs import FINGERPRINTS, METRICS, last_state, logged_entries
+from common.settings import Settings
+from common.training import Stepper, checkpoints, starting
+from common.training.course import Course
+from common.training.forking import load_parent, recorded_fork
+from common.training.planning import make_plan
+from common.training.progress import Progress, resume
+from common.training.run_folder import RunFolder
+from common.training.step import StepResult
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-3
+
+_Entries = Mapping[int, Mapping[str, Any]]
+
+
+def replay(module: str, step: int, top: int, settings: Settings, world: World) -> None:
+    model, task = task_of(module, settings, world)
+    folder = RunFolder(task.recipe, settings, task.inputs)
+    world.on_main(folder.check_unchanged)
+    world.on_main(folder.warn_of_other_code)
+    run = folder.path
+    plan, cutter = make_plan(task, settings, world.size)
+    stepper = starting.make_stepper(model, task, settings, world)
+    progress = _go_back(run, step, stepper, plan)
+    if step > progress.total:
+        raise InputError(f"{run} has {progress.total} steps, so there is no step {step}")
+    start = progress.step
+    log.info("replaying %s from %s", run, f"its checkpoint of step {start}" if start else "its start")
+
+    logged, ranks = world.on_main(lambda: (logged_entries(run / METRICS), _last_ranks(run)))
+    results: dict[int, StepResult] = {}
+
+    def ranks_at(number: int) -> int:
+        return int(next((entry for at, entry in logged.items() if at >= number), {}).get("ranks", ranks))
+
+    def steps() -> Iterator[tuple[Course, Share]]:
+        # Each step is cut as the run cut it for its own ranks, so that it gets the same noise.
+        for size, numbers in groupby(range(start + 1, step + 1), ranks_at):
+            course = Course(task, plan, replace(cutter, world_size=size), stepper, progress)
+            with course.loading() as shares:
+                yield from ((course, share) for share in islice(shares, len(list(numbers))))
+
+    hidden = None if world.is_main else True
+    for course, share in tqdm(steps(), total=step - start, unit="step", leave=False, disable=hidden):
+        number, lr = progress.step + 1, course.learning_rate()
+        if number < step:
+            results[number] = course.take(share, lr)
+            continue
+        with undone(stepper):
+            result = results[number] = course.take(share, lr)
+        lines = [f"Step {step}: loss {result.loss:.6g}, gradient norm {result.grad_norm:.6g}, lr {lr:.3g}"]
+        lines += [f"It is skipped: {result.skipped}."] if result.skipped else []
+        lines += world.on_main(lambda: [_about_the_loss(results, logged), *_about_the_bits(results, run)])
+        if share.count:
+            lines += [*breakdown(stepper, task, share, top), "", *_ways_on(task.recipe, run, start, step)]
+    if world.is_main:
+        print(*lines, sep="\n", flush=True)
+
+
+def _go_back(run: Path, step: int, stepper: Stepper, plan: Plan) -> Progress:
+    """To the newest state before `step`."""
+    world = stepper.world
+    fork = world.on_main(lambda: recorded_fork(run))
+    if fork and step <= fork["step"]:
+        raise InputError(f"step {step} came before the fork, so replay {fork['parent']}")
+    if state := world.on_main(lambda: checkpoints.load_newest(run / "checkpoints", step - 1)):
+        return resume(state, stepper, plan)
+    if fork:
+        return load_parent(run, Path(fork["parent"]), fork["step"], stepper, plan)
+    return Progress().with_length(stepper.settings, plan)
+
+
+def _last_ranks(run: Path) -> int:
+    """For the steps whose log entries don't say, as those of release 0.1 don't."""
+    cut = last_state(run).get("layout", {}).get("cut", [])
+    return int(cut[0]) if len(cut) > 1 else 1
+
+
+def _about_the_loss(results: Mapping[int, StepResult], logged: _Entries) -> str:
+    # A spike between two entries is in the later one, as the largest loss since the one before.
+    known = {entry["loss_max_step"]: entry["loss_max"] for entry in logged.values() if "loss_max" in entry}
+    known |= {number: entry["loss"] for number, entry in logged.items()}
+    if not (number := max(known.keys() & results.keys(), default=None)):
+        return "The log has no loss of the steps that were replayed, so there is none to compare with."
+    ours, theirs = results[number].loss, known[number]
+    which = "the logged loss" if number == max(results) else f"the nearest logged loss, of step {number},"
+    # A loss that is not finite is logged as null.
+    if ours == theirs or (theirs is None and not math.isfinite(ours)):
+        return f"The replay meets {which} exactly."
+    if theirs is not None and math.isclose(ours, theirs, rel_tol=_ROUNDING):
+        return f"The replay meets {which} within {_ROUNDING:.1%}: {ours:.6g} for {theirs:.6g}."
+    return (
+        f"The replay does not meet {which} with {ours:.6g} for {theirs}. Rounding grows without --exact, and"
+        " other hardware draws other noise. Otherwise the code has changed, or a device was faulty."
+    )
+
+
+def _about_the_bits(results: Mapping[int, StepResult], run: Path) -> list[str]:
+    logged = logged_entries(run / FINGERPRINTS)
+    compared = [number for number in results if number in logged]
+    for number in compared:
+        if results[number].fingerprint != logged[number]["gradient"]:
+            return [f"The gradient's bits first differ from the run's at step {number}."]
+    return [f"The gradient has the run's bits in steps {compared[0]} to {compared[-1]}."] if compared else []
+
+
+def _ways_on(recipe: str, run: Path, start: int, step: int) -> list[str]:
+    fork = recorded_fork(run)
+    origin = fork["parent"] if fork and fork["step"] == start else run
+    words = ["samestep", "train", recipe.removeprefix("recipes."), "--fork", origin, "--fork-step", start]
+    command = shlex.join(map(str, words))
+    return [
+        "To go on without this step, or without the rows whose numbers are the lines of a file:",
+        f"  {command} --skip-steps {step}",
+        f"  {command} --exclude-rows FILE",
+    ]

@@ -1,0 +1,130 @@
+"""Says from the trials' records which promises are kept, and for a broken one where and why."""
+
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from common.checking.records import Kind, Place, Record, first_difference
+
+STEPS, STOP = 6, 3
+
+Trial = Literal["first", "again", "spread", "resumed"]
+TRIALS: dict[Trial, str] = {
+    "first": "on one process",
+    "again": "on one process a second time",
+    "spread": "on several processes with workers",
+    "resumed": f"after a stop at step {STOP}",
+}
+
+_DATA: tuple[Kind, ...] = ("plan", "row", "batch")
+_NOISE: tuple[Kind, ...] = ("input", "output", "buffer")
+_TRAINING: tuple[Kind, ...] = ("start", *_NOISE, "term", "gradient", "loss", "weight", "state")
+
+_WHAT: dict[Kind, str] = {
+    "start": "the initial value of {name}",
+    "plan": "the choice of rows",
+    "row": "the loading of row {name}",
+    "batch": "the collated batch",
+    "input": "the input of {name}",
+    "output": "the output of {name}",
+    "term": "the objective's {name!r}",
+    "gradient": "the gradient of {name}",
+    "loss": "the step's {name!r}",
+    "buffer": "the buffer {name}",
+    "weight": "the updated {name}",
+    "state": "the Task's state {name!r}",
+    "count": "the number of rows scored in {name!r}",
+    "prediction": "the prediction for row {name}",
+    "metric": "the metric {name!r}",
+}
+_WHO: dict[Kind, str] = {
+    "plan": "The code that makes the dataset, its lengths or its weights",
+    "row": "The dataset or its transform",
+    "batch": "The collate function",
+    "input": "The code that computes that input",
+    "output": "That module",
+    "term": "The objective, outside any module,",
+    "gradient": "A hook or a custom backward pass",
+    "loss": "A count of the objective",
+    "buffer": "The code that updates that buffer",
+    "weight": "The optimizer, the schedule or after_step",
+    "state": "The code that updates that state",
+}
+_WHY: dict[Trial, str] = {
+    "again": "reads the clock, the order of a set, or a generator that is made anew without a seed.",
+    "spread": "asks for the rank, or remembers earlier calls, as a counter or a cache does.",
+    "resumed": "has state that no checkpoint holds. Give it to Task(state=...), or compute it from the step.",
+}
+
+
+class Verdict(NamedTuple):
+    promise: str
+    outcome: Literal["kept", "broken", "not checked"]
+    reason: str = ""
+
+
+def verdicts(records: Mapping[Trial, Record]) -> list[Verdict]:
+    """Every trial is compared with the first."""
+    first = records["first"]
+
+    def parting(kinds: Collection[Kind], *trials: Trial) -> tuple[Place, Trial] | None:
+        for trial in trials:
+            if place := first_difference(first, records[trial], kinds, STOP if trial == "resumed" else -1):
+                return place, trial
+        return None
+
+    def verdict(promise: str, found: tuple[Place, Trial] | None) -> Verdict:
+        return Verdict(promise, "broken", _explain(*found, records)) if found else Verdict(promise, "kept")
+
+    # The second trial has other evaluation batches, so only its count must agree.
+    miscounted = parting(["count"], "again", "spread")
+    score = verdict("same score", miscounted or parting(["prediction", "metric"], "spread"))
+    if not any(place.kind == "count" for place in first.seen):
+        score = Verdict("same score", "not checked", "No evaluation has run.")
+    elif parting(["start"], "again", "spread") and not miscounted:
+        score = Verdict("same score", "not checked", "The initial weights differ.")
+
+    if data := parting(_DATA, "again", "spread"):
+        return [
+            verdict("same data", data),
+            Verdict("same objective", "not checked", "The data differs."),
+            score,
+            Verdict("same noise", "not checked", "The data differs."),
+            Verdict("same bits", "broken", "The data differs."),
+            Verdict("same after a stop", "not checked", "The data differs."),
+        ]
+    bits = parting(_TRAINING, "again", "spread")
+    noise, stop = verdict("same noise", bits), parting([*_DATA, *_TRAINING], "resumed")
+    if bits and bits[0].kind not in _NOISE:
+        noise = Verdict("same noise", "not checked", "The runs part for another reason.")
+    is_repeatable = not (bits and bits[1] == "again")
+    return [
+        Verdict("same data", "kept"),
+        Verdict("same objective", "broken" if first.cut_fault else "kept", first.cut_fault or ""),
+        score,
+        noise,
+        Verdict("same bits", "broken", "See above.")
+        if noise.outcome == "broken"
+        else verdict("same bits", bits),
+        verdict("same after a stop", stop)
+        if is_repeatable
+        else Verdict("same after a stop", "not checked", "Even two runs without a stop differ."),
+    ]
+
+
+def _explain(place: Place, trial: Trial, records: Mapping[Trial, Record]) -> str:
+    where = _WHAT[place.kind].format(name=place.name)
+    if place.micro_batch is not None and place.kind != "row":
+        where += f" in micro-batch {place.micro_batch}"
+    if place.step:
+        where += f", at step {place.step}"
+    if place.kind in ("count", "metric", "loss"):
+        expected, found = records["first"].seen[place][0], records[trial].seen.get(place, ["missing"])
+        where += f": {next(value for value in found if value != expected)} instead of {expected}"
+
+    if place.kind == "start":
+        cause = "Call seed_weights(config.seed) just before building the model."
+    elif place.kind in ("count", "prediction", "metric"):
+        cause = "The evaluation probably pads, drops or splits rows, or draws unseeded. Use predict_rows."
+    else:
+        cause = f"{_WHO[place.kind]} probably {_WHY[trial]}"
+    return f"The run {TRIALS[trial]} first differs in {where}. {cause}"
