@@ -1,6 +1,7 @@
 """What common.data costs, and its sampler beside torch's."""
 
 import gzip
+import random
 import statistics
 import time
 import tracemalloc
@@ -15,6 +16,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from common.data import BucketBatchSampler, DistributedSampler, Plan, make_loader
+from common.data.generators import HeldGenerators
 
 REPEATS = 9
 
@@ -67,6 +69,28 @@ def planning() -> None:
         print(f"planning and cutting a step for 1,024 ranks, {size}: {taken / 200 * 1000:.1f} ms")
 
 
+class _Holding:
+    def __init__(self, held: object) -> None:
+        self.held = held
+
+    def __len__(self) -> int:
+        return 20_000
+
+    def __getitem__(self, row: int) -> int:
+        return row
+
+
+def seeding() -> None:
+    held = {"no generator": None, "a NumPy Generator": np.random.default_rng(), "a Random": random.Random()}
+    for name, generator in held.items():
+        loader = make_loader(_Holding(generator), 256, collate_fn=list, rank=0, world_size=1)
+        taken = statistics.median(seconds(drain, loader) for _ in range(REPEATS))
+        print(f"loading a row of a dataset that holds {name}: {taken / len(loader.dataset) * 1e6:.0f} us")
+    million = _Holding([(f"{row}.jpg", row) for row in range(10**6)])
+    taken = seconds(lambda: HeldGenerators(dataset=million))
+    print(f"searching a dataset of a million file names for generators: {taken * 1000:.1f} ms")
+
+
 def padding(name: str, lengths: list[list[int]], **size: Any) -> None:
     sides = np.array(lengths).T
     ranks = [BucketBatchSampler(sides, lengths=sides, num_replicas=8, rank=r, **size) for r in range(8)]
@@ -101,4 +125,5 @@ def main(data: Path) -> None:
     for rows, ranks in ((50_000, 1), (1_281_167, 1), (2**23 + 1, 1), (10**7, 1), (10**7, 8)):
         an_epochs_indices(rows, ranks)
     planning()
+    seeding()
     padding_on_real_data(data)

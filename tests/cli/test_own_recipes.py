@@ -1,9 +1,11 @@
 """`samestep new`, and the guide's example of a recipe that is turned into another task."""
 
+import importlib
 import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -125,3 +127,19 @@ def test_an_edit_starts_a_new_run_and_eval_finds_the_copy(here, caplog):
     train_recipe("edited", ["--max-steps", 2, "--out", first])
     assert "the recipe's code has changed" in caplog.text
     assert "the model takes images of [8, 8]" in samestep("eval", first, "--data", "synthetic", status=2)
+
+
+@pytest.mark.parametrize("package", ["recipes.mnist", "common"])
+def test_an_edit_of_shipped_code_is_named_and_the_run_still_resumes(package, here, caplog, monkeypatch):
+    module = importlib.import_module(package)
+    clone = shutil.copytree(Path(module.__file__).parent, here / "clone")
+    monkeypatch.setattr(module, "__file__", str(clone / "__init__.py"))
+    train_recipe("mnist", ["--max-steps", 3, "--stop-at", 1])
+    train_recipe("mnist", ["--max-steps", 3, "--stop-at", 2])
+    assert "has changed" not in caplog.text
+    (clone / "__init__.py").write_text("# An edit.")
+    for _ in ("resuming", "finished"):
+        caplog.clear()
+        assert train_recipe("mnist", ["--max-steps", 3])
+        assert f"the code of {package} has changed" in caplog.text and "give a new --out" in caplog.text
+    assert len(list(here.glob("runs/*"))) == 1
