@@ -88,7 +88,10 @@ world.close()
 """
 
 
-@pytest.mark.parametrize("launcher", ["Accelerate", pytest.param("Horovod", marks=needs_horovod)])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param("Accelerate", marks=pytest.mark.cluster), pytest.param("Horovod", marks=needs_horovod)],
+)
 def test_the_hooks_give_the_same_run_under_the_other_launchers(launcher, tmp_path):
     (tmp_path / "all_three.py").write_text(ALL_THREE)
     machine = Machine(launcher=launcher.lower(), nproc=2)

@@ -31,11 +31,13 @@ class Pulse:
             self.watchers -= 1
             self.beat()
 
-    def meeting(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def meeting(self) -> Iterator[None]:
         """Around a collective. All ranks count these alike, so the one that holds the rest up has fewest."""
         self.meetings += 1
         self.beat()
-        return self.watched()
+        with self.watched():
+            yield
 
 
 class World:

@@ -81,6 +81,7 @@ def test_a_planted_fault_breaks_its_promise_and_is_placed(fault, broken, reason,
     assert re.search(reason, found[broken[0]].reason)
 
 
+@pytest.mark.cluster
 def test_the_command_passes_a_new_copy_of_mnist_and_leaves_nothing_behind(tmp_path):
     assert "samestep verify digits" in samestep("new", "digits", "--from", "mnist", cwd=tmp_path)
     output = samestep("verify", "digits", cwd=tmp_path)

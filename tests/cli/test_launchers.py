@@ -62,7 +62,8 @@ def test_a_run_goes_from_launcher_to_launcher(exact_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "launcher", [pytest.param("torchrun", marks=pytest.mark.cluster), "accelerate", HOROVOD]
+    "launcher",
+    [*(pytest.param(name, marks=pytest.mark.cluster) for name in ("torchrun", "accelerate")), HOROVOD],
 )
 def test_without_exact_the_data_schedule_and_losses_agree(exact_run, tmp_path, launcher):
     # Clipping and Adam would hide a wrong scale from the losses, so the norms are compared too.

@@ -68,7 +68,10 @@ def test_the_guides_recipe_learns_its_new_task(alone):
     assert json.loads((alone / "final/config.json").read_text())["architectures"] == ["BertForMaskedLM"]
 
 
-@pytest.mark.parametrize("launcher", ["accelerate", pytest.param("horovod", marks=needs_horovod)])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param("accelerate", marks=pytest.mark.cluster), pytest.param("horovod", marks=needs_horovod)],
+)
 def test_it_is_exact_across_a_stop_and_launchers(train_masked, alone, tmp_path, launcher):
     if launcher == "accelerate":
         train_masked(

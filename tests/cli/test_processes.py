@@ -53,6 +53,7 @@ def test_a_terminal_gets_a_bar_and_the_log_gets_lines(tmp_path):
         while chunk := os.read(ours, 4096):
             shown += chunk
     finish(process)
-    assert b"| 15/15 [" in shown and b"step/s, loss " in shown and b"rows/s" not in shown
+    assert b"| 15/15 [" in shown and b", loss " in shown and b"rows/s" in shown
+    assert b"step 15/15" not in shown
     logged = (tmp_path / "train.log").read_text()
     assert "step 15/15  epoch 2  loss" in logged and "|" not in logged

@@ -28,6 +28,6 @@ def test_the_library_installs_alone_and_runs_the_plain_loop_beside_another_commo
     (work / "common/utils.py").write_text("OWNER = 'the user'")
     loop = (ROOT / "examples/plain_ddp.py").read_text().replace("from common.data", "from samestep_data")
     (work / "loop.py").write_text(f"{loop}\nimport common.utils\nprint('common is', common.utils.OWNER)")
-    output = run(*TORCHRUN, 2, "loop.py", cwd=work, env={"PYTHONPATH": python_path(site)})
+    output = run(*TORCHRUN, 2, "loop.py", cwd=work, env={"PYTHONPATH": python_path(work, site)})
     assert float(re.search(r"test loss (\S+) on 297 rows", output)[1]) == pytest.approx(0.4, abs=0.2)
     assert "common is the user" in output

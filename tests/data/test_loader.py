@@ -252,7 +252,7 @@ def test_a_workers_error_keeps_its_message():
     with pytest.raises(KeyError) as error:
         list(make_loader(Faulty(), 2, workers=1))
     assert error.value.args == ("no such file",)
-    assert "__getitem__" in error.value.__notes__[0]
+    assert "__getitem__" in error.value.__notes__[-1]
 
 
 @pytest.mark.parametrize(

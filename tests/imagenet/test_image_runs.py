@@ -186,7 +186,7 @@ def test_the_fast_presets_phases_are_its_sources():
     ("flags", "message"),
     [
         (["--phases", "from=0,sise=64"], "Did you mean 'size'"),
-        (["--phases", "from=14,size=64"], "from is a share of the run"),
+        (["--phases", "from=14,size=64"], "from is a fraction of the run"),
         (["--phases", "size=big"], "size takes one number"),
         (["--model", "resnet5O"], "Did you mean 'resnet50'"),
         (["--model", "resnet50.IMAGENET1K_V3"], "Did you mean 'IMAGENET1K_V"),
