@@ -20,8 +20,9 @@ from common.settings import Settings
 from common.training import Stepper, checkpoints, starting
 from common.training.course import Course
 from common.training.forking import load_parent, recorded_fork
+from common.training.hardware import platform
 from common.training.planning import make_plan
-from common.training.progress import Progress, resume
+from common.training.progress import Progress, go_back_to
 from common.training.run_folder import RunFolder
 from common.training.step import StepResult
 from common.world import World
@@ -47,7 +48,13 @@ def replay(module: str, step: int, top: int, settings: Settings, world: World) -
     start = progress.step
     log.info("replaying %s from %s", run, f"its checkpoint of step {start}" if start else "its start")
 
-    logged, ranks = world.on_main(lambda: (logged_entries(run / METRICS), _last_ranks(run)))
+    logged, layout = world.on_main(lambda: (logged_entries(run / METRICS), last_state(run).get("layout", {})))
+    if layout.get("platform", here := platform(world.device)) != here:
+        log.warning(
+            "the run was on %s, and this is %s, so noise and bits may differ", layout["platform"], here
+        )
+    # Release 0.1 logged no ranks. A checkpoint has them where they decide the cut.
+    ranks = layout["cut"][0] if len(layout.get("cut", [])) > 1 else 1
     results: dict[int, StepResult] = {}
 
     def ranks_at(number: int) -> int:
@@ -84,16 +91,10 @@ def _go_back(run: Path, step: int, stepper: Stepper, plan: Plan) -> Progress:
     if fork and step <= fork["step"]:
         raise InputError(f"step {step} came before the fork, so replay {fork['parent']}")
     if state := world.on_main(lambda: checkpoints.load_newest(run / "checkpoints", step - 1)):
-        return resume(state, stepper, plan)
+        return go_back_to(state, stepper, plan)
     if fork:
         return load_parent(run, Path(fork["parent"]), fork["step"], stepper, plan)
     return Progress().with_length(stepper.settings, plan)
-
-
-def _last_ranks(run: Path) -> int:
-    """For the steps whose log entries don't say, as those of release 0.1 don't."""
-    cut = last_state(run).get("layout", {}).get("cut", [])
-    return int(cut[0]) if len(cut) > 1 else 1
 
 
 def _about_the_loss(results: Mapping[int, StepResult], logged: _Entries) -> str:

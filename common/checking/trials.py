@@ -13,7 +13,7 @@ from common.training import Stepper, Task, checkpoints, starting
 from common.training.course import Course
 from common.training.fingerprints import digest_of
 from common.training.planning import make_plan
-from common.training.progress import Progress, resume, snapshot
+from common.training.progress import Progress, go_back_to, snapshot
 from common.world import World
 
 
@@ -27,7 +27,7 @@ def take(module: str, trial: Trial, evaluates: bool, scratch: Path, settings: Se
     if trial == "resumed":
         state = world.on_main(lambda: checkpoints.load_newest(scratch))
         assert state
-        progress = resume(state, stepper, plan)
+        progress = go_back_to(state, stepper, plan)
     else:
         recorder.note_weights("start")
         if evaluates:  # Before any step, so that a fault of training does not show as one of evaluation.

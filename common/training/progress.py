@@ -73,14 +73,19 @@ def plan_changes(stored: Mapping[str, Any], plan: Plan) -> list[str]:
     return [name for name, value in stored.items() if plan.identity[name] != value]
 
 
-def resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
-    """Goes back to a checkpoint of the run's own."""
+def go_back_to(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
+    """Loads a checkpoint of the run's own."""
     if changed := plan_changes(state["plan"], plan):
         raise InputError(
             f"the steps are not those of the checkpoint: the data's {' and '.join(changed)} changed"
         )
     stepper.load_state_dict(state)
-    progress = Progress(**state["progress"])
+    return Progress(**state["progress"])
+
+
+def resume(state: Mapping[str, Any], stepper: Stepper, plan: Plan) -> Progress:
+    """Loads a checkpoint of the run's own, and says what will differ on this hardware."""
+    progress = go_back_to(state, stepper, plan)
     log.info("resuming after step %d of %d", progress.step, progress.total)
     before, now = state["layout"], _layout(stepper.settings, stepper.world)
     if before["cut"] != now["cut"]:
