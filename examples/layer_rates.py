@@ -1,5 +1,7 @@
 """An optimizer and a schedule of one's own: `torchrun --nproc-per-node 2 -m examples.layer_rates OUT`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -27,7 +29,7 @@ def main(settings: Settings, world: World) -> None:
 
     def optimizer(model: nn.Sequential) -> torch.optim.Optimizer:
         body, head = model
-        slow = {"params": body.parameters(), "lr": settings.lr / 3}
+        slow: dict[str, Any] = {"params": body.parameters(), "lr": settings.lr / 3}
         return torch.optim.RMSprop([slow, {"params": head.parameters()}], lr=settings.lr, momentum=0.5)
 
     task = Task(
