@@ -3,6 +3,7 @@
 import logging
 import math
 import shlex
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby, islice
@@ -55,10 +56,13 @@ def replay(module: str, step: int, top: int, settings: Settings, world: World) -
         )
     # Release 0.1 logged no ranks. A checkpoint has them where they decide the cut.
     ranks = layout["cut"][0] if len(layout.get("cut", [])) > 1 else 1
+    logged_steps = list(logged)
     results: dict[int, StepResult] = {}
 
     def ranks_at(number: int) -> int:
-        return int(next((entry for at, entry in logged.items() if at >= number), {}).get("ranks", ranks))
+        """From the log entry that covers the step."""
+        place = bisect_left(logged_steps, number)
+        return int(logged[logged_steps[place]].get("ranks", ranks) if place < len(logged_steps) else ranks)
 
     def steps() -> Iterator[tuple[Course, Share]]:
         # Each step is cut as the run cut it for its own ranks, so that it gets the same noise.
