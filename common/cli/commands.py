@@ -145,7 +145,6 @@ def _about_a_step(parser: argparse.ArgumentParser, flags: list[str]) -> tuple[An
     parser.epilog = (
         "Training's flags, such as --data and --model, say where things are now if they have moved."
     )
-    parser.allow_abbrev = False
     given, others = parser.parse_known_args(flags)
     if given.step < 1:
         raise InputError("--step counts from 1")
