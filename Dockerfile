@@ -7,10 +7,10 @@ ARG BASE=ubuntu:24.04
 FROM ${BASE}
 
 # torch.compile needs a compiler and Python's headers when it runs. NCCL loads the InfiniBand libraries if
-# it finds them, and otherwise falls back to TCP without a word.
+# it finds them, and otherwise falls back to TCP without a word. espeak-ng gives the speech recipe its phonemes.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates g++ make python3 python3-dev python3-venv tini \
+        ca-certificates espeak-ng g++ make python3 python3-dev python3-venv tini \
         ibverbs-providers libibverbs1 librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 

@@ -27,6 +27,7 @@ TESTS = {
         "tests/data/test_machine.py::test_batches_arrive_on_the_device_and_only_those_handed_out_count",
         "tests/imagenet/test_image_runs.py::test_on_the_gpu",
         "tests/tacotron2/test_speech_model.py",
+        "tests/tacotron2/test_durations.py",
     ],
     "launchers": ["tests/training/test_cuda_launchers.py"],
     "nvjpeg": ["tests/imagenet/test_image_decoding.py", "-k", "on_the_device"],

@@ -1,78 +1,92 @@
-"""Judges a voice by what Whisper hears: `python -m benchmarks.intelligibility RUN LIST [WHISPER]`.
+"""Judges voices: `python -m benchmarks.intelligibility LIST RUN... [--vocoder FILE]`.
 
-LIST names recordings that the run has not trained on. Whisper transcribes them as recorded, as recorded and
-passed through the same mels and Griffin-Lim, and as the run speaks their texts.
+LIST names recordings that no run has trained on. They are judged as recorded, as their mels through the
+vocoder, and as each run speaks their texts: by whisper-base for word errors, and by Distill-MOS for
+naturalness from 1 to 5. That needs `pip install distillmos`.
 """
 
-import re
-import sys
+import argparse
+import time
 from pathlib import Path
+from statistics import fmean
 
 import soxr
 import torch
-import transformers
 
 from common.data import seed_generators
 from common.runtime.runs import model_folder
-from recipes.tacotron2.audio import Floats, read_sound
-from recipes.tacotron2.card import normalised
+from recipes.tacotron2.audio import Floats, mel_of_file, read_sound
+from recipes.tacotron2.card import Card
+from recipes.tacotron2.config import Vocoding
 from recipes.tacotron2.data import Speech, collate, load_clips
+from recipes.tacotron2.distance import distance
 from recipes.tacotron2.formats.lists import Recording, read_list
-from recipes.tacotron2.model import Tacotron2
-from recipes.tacotron2.vocoder import griffin_lim
+from recipes.tacotron2.judge import Judge
+from recipes.tacotron2.models import load_voice
+from recipes.tacotron2.vocoder import load_vocoder
 
-
-def words(text: str) -> list[str]:
-    return re.findall(r"[a-z]+", normalised(text, "english").replace("'", ""))
-
-
-def edits(heard: list[str], said: list[str]) -> int:
-    row = list(range(len(said) + 1))
-    for done, word in enumerate(heard, 1):
-        above, row = row, [done]
-        for place, wanted in enumerate(said):
-            row.append(min(above[place] + (word != wanted), above[place + 1] + 1, row[-1] + 1))
-    return row[-1]
-
-
-def transcribed(sounds: list[Floats], rate: int) -> list[str]:
-    heard = []
-    for first in range(0, len(sounds), 10):
-        some = [soxr.resample(sound, rate, 16_000) for sound in sounds[first : first + 10]]
-        features = processor(some, sampling_rate=16_000, return_tensors="pt").input_features
-        ids = whisper.generate(features, language="en", max_new_tokens=10 + 2 * most_words)
-        heard += processor.batch_decode(ids, skip_special_tokens=True)
-    return heard
+_CPU = torch.device("cpu")
 
 
 @torch.no_grad()
-def voices_of(run: Path, recordings: list[Recording]) -> tuple[dict[str, list[Floats]], int]:
-    """Three sounds for each recording, and their sample rate."""
-    model = Tacotron2.load(model_folder(run)).eval()
-    audio = model.card.audio
-    speech = Speech(*load_clips(recordings, audio, model.card.text, None), model.card)
-    rows = [speech[row] for row in range(len(speech))]
+def spoken_mels(run: Path, recordings: list[Recording]) -> list[Floats]:
+    """The run speaks one text at a time, as a server would."""
+    model = load_voice(model_folder(run)).eval()
+    card = model.card
+    speech = Speech(*load_clips(recordings, card.audio, card.text, None, card.language), card)
     seed_generators(0)
-    spoken = model.speak(collate(rows))
-    print(f"{sum(utterance.stopped for utterance in spoken)} of {len(rows)} utterances stop by themselves")
-    return {
-        "recorded": [read_sound(recording.path, audio.sample_rate) for recording in recordings],
-        "recorded, through Griffin-Lim": [griffin_lim(mel, audio) for _, _, mel in rows],
-        "spoken by the run": [griffin_lim(utterance.mel, audio) for utterance in spoken],
-    }, audio.sample_rate
+    began = time.perf_counter()
+    spoken = [model.speak(collate([speech[row]]))[0] for row in range(len(speech))]
+    speed = (
+        sum(len(each.mel) for each in spoken) / card.audio.frames_per_second / (time.perf_counter() - began)
+    )
+    away = fmean(distance(each.mel, speech[row][2]) for row, each in enumerate(spoken))
+    stopped = sum(each.stopped for each in spoken)
+    print(f"{run}: distance {away:.2f}; {stopped} of {len(spoken)} stop; mels at {speed:.0f} times real time")
+    return [each.mel for each in spoken]
+
+
+def main() -> None:
+    import distillmos
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("list", type=Path)
+    parser.add_argument("runs", type=Path, nargs="+")
+    parser.add_argument("--vocoder")
+    parser.add_argument("--runs-only", action="store_true", help="Don't judge the recordings themselves.")
+    given = parser.parse_args()
+
+    recordings, card = read_list(given.list), Card.load(model_folder(given.runs[0]))
+    rate, vocode = card.audio.sample_rate, load_vocoder(Vocoding(vocoder=given.vocoder), card.audio, _CPU)
+    judge, listener = (
+        Judge("openai/whisper-base", card, vocode, _CPU),
+        distillmos.ConvTransformerSQAModel().eval(),
+    )
+
+    @torch.no_grad()
+    def report(title: str, sounds: list[Floats]) -> None:
+        heard = judge.transcribe(sounds)
+        counts = [judge.errors(text, entry.text) for text, entry in zip(heard, recordings, strict=True)]
+        errors, words = map(sum, zip(*counts, strict=True))
+        opinion = fmean(
+            float(listener(torch.tensor(soxr.resample(sound, rate, 16_000))[None])) for sound in sounds
+        )
+        print(f"{title}: {errors / words:.1%} word errors ({errors} of {words}), naturalness {opinion:.2f}")
+        print("  ", heard[:3], flush=True)
+
+    def vocoded(mels: list[Floats]) -> list[Floats]:
+        began, sounds = time.perf_counter(), [*map(vocode, mels)]
+        print(
+            f"the vocoder: {sum(map(len, sounds)) / rate / (time.perf_counter() - began):.0f} times real time"
+        )
+        return sounds
+
+    if not given.runs_only:
+        report("as recorded", [read_sound(entry.path, rate) for entry in recordings])
+        report("the recordings' mels", vocoded([mel_of_file(entry.path, card.audio) for entry in recordings]))
+    for run in given.runs:
+        report(str(run), vocoded(spoken_mels(run, recordings)))
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
-    name = sys.argv[3] if len(sys.argv) > 3 else "openai/whisper-base"
-    processor = transformers.WhisperProcessor.from_pretrained(name)
-    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    recordings = read_list(Path(sys.argv[2]))
-    said = [words(recording.text) for recording in recordings]
-    most_words = max(map(len, said))
-    voices, rate = voices_of(Path(sys.argv[1]), recordings)
-    for title, sounds in voices.items():
-        heard = transcribed(sounds, rate)
-        errors = [edits(words(text), wanted) for text, wanted in zip(heard, said, strict=True)]
-        print(f"{title}: {sum(errors) / sum(map(len, said)):.1%} word errors, {errors.count(0)} texts right")
-        print("  ", heard[:10])
+    main()

@@ -1,35 +1,58 @@
-"""Makes the two corpora behind the speech figures: `python -m benchmarks.voices ../shared/data/tts OUT`.
+"""Makes the corpora behind the speech figures: `python -m benchmarks.voices CORPUS SOURCE OUT`.
 
-OUT/digits lists the spoken digits, with each digit's takes 0 and 1 for testing and 2 and 3 for validation.
-OUT/espeak has the LJSpeech transcripts of up to 80 characters, spoken by espeak-ng, in NVIDIA's split.
+synthetic  SOURCE holds NVIDIA's three lists of LJSpeech. Their transcripts of 30 to 90 characters are spoken
+           by the program `piper`, from PyPI's piper-tts, in its voice en_US-ljspeech-medium.
+prompts    SOURCE is /usr/share, with Debian's asterisk-core-sounds-en and asterisk-core-sounds-en-g722.
+           ffmpeg decodes the recordings.
 """
 
+import gzip
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
 
-def write_digits(recordings: Path, folder: Path) -> None:
+_PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+
+def write_synthetic(lists: Path, folder: Path) -> None:
+    voice, _ = (hf_hub_download("rhasspy/piper-voices", _PIPER_VOICE + end) for end in ("", ".json"))
+    for split, most in {"val": None, "test": 60, "train": 1800}.items():
+        lines = next(lists.rglob(f"*_{split}_*")).read_text().splitlines()
+        texts = [text for _, text in (line.split("|") for line in lines) if 30 <= len(text) <= 90][:most]
+        command = ["piper", "--model", voice, "--output-dir", str(folder / split)]
+        subprocess.run(command, input="\n".join(texts), text=True, check=True, capture_output=True)
+        # Piper names each file by the clock.
+        files = sorted((folder / split).iterdir(), key=lambda file: int(file.stem))
+        listed = [f"{split}/{file.name}|{text}\n" for file, text in zip(files, texts, strict=True)]
+        (folder / f"{split}.txt").write_text("".join(listed))
+
+
+def write_prompts(share: Path, folder: Path) -> None:
+    script = gzip.decompress((share / "doc/asterisk-core-sounds-en/core-sounds-en.txt.gz").read_bytes())
     lines: dict[str, list[str]] = {"test": [], "val": [], "train": []}
-    for take in range(50):
-        split = "test" if take < 2 else "val" if take < 4 else "train"
-        lines[split] += [f"{recordings / f'{digit}_jackson_{take}.wav'}|{digit}\n" for digit in range(10)]
-    folder.mkdir(parents=True)
+    sentences = 0
+    for name, text in re.findall(r"^([\w/-]+): (.+)$", script.decode(), re.MULTILINE):
+        source = share / f"asterisk/sounds/en_US_f_Allison/{name}.g722"
+        # Brackets describe tones, or show the sign whose name is spoken.
+        text = re.sub(r"\[.*?\]|\(.*?\)|<.*?>", "", text).strip()
+        if not text or not source.exists():
+            continue
+        file = f"{name.replace('/', '-')}.wav"
+        subprocess.run(["ffmpeg", "-v", "error", "-i", source, folder / file], check=True)
+        # Whisper is a poor judge of single words, so only sentences are held out.
+        is_sentence = 5 <= len(text.split()) <= 20
+        sentences += is_sentence
+        split = {0: "test", 4: "test", 2: "val"}.get(sentences % 8, "train") if is_sentence else "train"
+        lines[split].append(f"{file}|{text}\n")
     for split, listed in lines.items():
         (folder / f"{split}.txt").write_text("".join(listed))
 
 
-def write_espeak(transcripts: Path, folder: Path) -> None:
-    (folder / "wavs").mkdir(parents=True)
-    for split, most in {"train": None, "val": None, "test": 30}.items():
-        rows = (line.split("|") for line in next(transcripts.rglob(f"*_{split}_*")).read_text().splitlines())
-        short = [(f"wavs/{Path(name).name}", text) for name, text in rows if len(text) <= 80][:most]
-        for name, text in short:
-            subprocess.run(["espeak-ng", "-v", "en-us", "-w", folder / name, "--", text], check=True)
-        (folder / f"{split}.txt").write_text("".join(f"{name}|{text}\n" for name, text in short))
-
-
 if __name__ == "__main__":
-    source, out = (Path(argument).absolute() for argument in sys.argv[1:])
-    write_digits(source / "fsdd-jackson/recordings", out / "digits")
-    write_espeak(source / "ljspeech-transcripts", out / "espeak")
+    write = {"synthetic": write_synthetic, "prompts": write_prompts}[sys.argv[1]]
+    source, out = (Path(argument).absolute() for argument in sys.argv[2:])
+    out.mkdir(parents=True)
+    write(source, out)

@@ -39,6 +39,7 @@ needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is 
 needs_horovod = pytest.mark.skipif(
     not importlib.util.find_spec("horovod"), reason="launch/install_horovod.sh has not run"
 )
+needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 CPU = World(torch.device("cpu"))
 TOY = [sys.executable, "-m", "toy.train"]
 EXACT = ["--exact", "--micro-batches", 4]

@@ -1,26 +1,18 @@
 """All that a saved voice needs beside its weights, and how it reads a text."""
 
 import logging
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from common.files.cards import ModelCard
 from common.runtime.errors import InputError, suggest
-from recipes.tacotron2 import english
-from recipes.tacotron2.config import Audio, Layout
+from recipes.tacotron2.config import Audio, Layout, TextMode
 
 log = logging.getLogger(__name__)
 
 PAD, END, FIRST_LETTER = 0, 1, 2
 LONGEST_TEXT = 2000
-
-
-def normalised(text: str, mode: str) -> str:
-    """A text as the model reads it: in lower case, and for "english" with numbers spelt out."""
-    spoken = english.spoken(text) if mode == "english" else unicodedata.normalize("NFC", text.lower())
-    return " ".join(spoken.split())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +23,19 @@ class Card(ModelCard):
 
     audio: Audio
     layout: Layout
-    text: Literal["english", "plain"]
+    text: TextMode
+    language: str = "en-us"
+    """For espeak-ng, if `text` is "phonemes"."""
     alphabet: str
     speakers: list[str]
     slowest_pace: float
     """Frames for each character, among the training recordings."""
     mel_loss: Literal["mse", "l1"]
     stop_weight: float
+
+    @property
+    def reads_phonemes(self) -> bool:
+        return self.text in ("phonemes", "ipa")
 
     def encode(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
         """The character ids of normalised texts, each with END. `places` name the texts in messages."""

@@ -1,16 +1,18 @@
 """The Tacotron 2 recipe's settings and presets."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
 from common.runtime.errors import InputError
-from common.settings import EvalSettings, PredictSettings, Recipe, Settings
+from common.settings import EvalSettings, PredictSettings, Recipe, Settings, flag
 from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
+TextMode = Literal["english", "plain", "phonemes", "ipa"]
+_OF_ATTENTION = ("frames_per_step", "guided_attention", "cuda_graphs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,26 +47,44 @@ class Audio(_Part):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(_Part):
+    decoder: Literal["attention", "durations"] = "attention"
+    """attention is Tacotron 2's, which speaks frame by frame. durations gives each letter its frames, and
+    decodes them all at once."""
     encoder_width: Annotated[int, Meta(ge=2, multiple_of=2)] = 512
-    """The size of the embedding, the convolutions, and both directions of the LSTM together."""
+    """The size of each letter's vector, from the embedding to the encoder's output."""
+    decoder_width: Count = 1024
+    """The size of each of the decoder's two LSTMs, or of its blocks."""
+    dropout: Fraction = 0.5
+    """The dropout rate in the encoder and the post-net. The pre-net's is always a half."""
+    blocks: Count = 4
+    """With --decoder durations: the depth of the encoder, and of the decoder."""
+
+    guide: Literal["diagonal", "alignment"] = "diagonal"
+    """What --guided-attention pulls towards: an even pace, or the durations that the model finds in each
+    recording. This setting and those below it are the attention decoder's."""
     attention_width: Count = 128
     """The size of the attention's hidden layer."""
     location_filters: Count = 32
     """How many filters look at the earlier attention weights."""
     prenet_width: Count = 256
     """The size of the pre-net's two layers."""
-    decoder_width: Count = 1024
-    """The size of each of the decoder's two LSTMs."""
     postnet_width: Count = 512
     """The channels of the post-net's convolutions."""
     frames_per_step: Count = 1
     """Frames that each decoder step predicts. More make training faster, and attention easier to learn."""
-    dropout: Fraction = 0.5
-    """The dropout rate after each convolution. The pre-net's is always a half."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Layout, Audio, Settings):
+class Vocoding:
+    vocoder: Free[str | None] = None
+    """What turns mels into sound: a HiFi-GAN generator's file with config.json beside it, or one of
+    transformers' HiFi-GANs by name or folder. It must be trained on the same mels. Default: Griffin-Lim."""
+    vocoder_log: Free[Literal["e", "10"]] = "e"
+    """The base of the logarithms that the vocoder was trained on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Vocoding, Layout, Audio, Settings):
     """Trains on an LJSpeech folder, or on a list of path|text or path|text|speaker. A token is a frame."""
 
     val_list: Free[Path | None] = None
@@ -75,15 +95,18 @@ class Config(Layout, Audio, Settings):
     """Chooses the held-out recordings, so that a sweep over --seed keeps them."""
     max_seconds: Positive = 20.0
     """Drop and count longer training recordings."""
-    text: Literal["english", "plain"] = "english"
-    """english spells out numbers and abbreviations. plain takes its alphabet from the data."""
+    text: TextMode = "english"
+    """english spells out numbers and abbreviations. plain takes its alphabet from the data. phonemes has
+    espeak-ng pronounce the texts. ipa is for texts that are phonemes already."""
+    language: str = "en-us"
+    """With --text phonemes: one of the languages that `espeak-ng --voices` lists."""
 
     mel_loss: Literal["mse", "l1"] = "mse"
-    """The error between predicted and true frames."""
+    """The attention decoder's error between predicted and true frames."""
     stop_weight: Positive = 8.0
     """The weight in the stop loss of an utterance's one last step, against its many others."""
     guided_attention: Amount = 0.0
-    """The weight of a loss on attention far from the diagonal, with which it aligns much sooner."""
+    """The weight of a loss on attention that strays from --guide, with which it aligns much sooner."""
     cuda_graphs: bool = False
     """Replay the decoder's loop as CUDA graphs in training."""
 
@@ -102,29 +125,53 @@ class Config(Layout, Audio, Settings):
             )
         if self.exact and self.cuda_graphs:
             raise InputError("--exact refuses --cuda-graphs, which is not shown to give the same bits")
+        if self.language != Config.language and self.text != "phonemes":
+            raise InputError(f"--language is for --text phonemes, and --text is {self.text}")
+        if self.decoder == "durations":
+            for name in _OF_ATTENTION:
+                if getattr(self, name) != getattr(Config, name):
+                    raise InputError(
+                        f"{flag(name)} is for the attention decoder. --preset quick has no such settings."
+                    )
         if self.holdout and self.val_list:
             raise InputError("give --holdout or --val-list, not both")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(EvalSettings):
+class EvalConfig(Vocoding, EvalSettings):
     """Scores a model on a list of recordings, or on a folder's validation list or else metadata.csv."""
+
+    judge: str | None = None
+    """Also count the word errors of this Whisper model, such as openai/whisper-base, on the spoken texts."""
+
+    def check(self) -> None:
+        super().check()
+        if self.vocoder and not self.judge:
+            raise InputError("--vocoder needs --judge, since the other scores are taken from the mels")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(PredictSettings):
+class PredictConfig(Vocoding, PredictSettings):
     """Speaks each line of a text file into a WAV file, in the folder --output."""
 
     speaker: str | None = None
     """For a model of several voices. A line may also end in |SPEAKER."""
-    vocoder: str | None = None
-    """One of transformers' HiFi-GANs, by name or folder, trained on the same mels. Default: Griffin-Lim."""
-    vocoder_log: Literal["e", "10"] = "e"
-    """The base of the logarithms that the vocoder was trained on."""
+    pace: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    """How fast a model with durations speaks: 1.2 is a fifth faster than its recordings."""
+    teacher_forced: bool = False
+    """For fine-tuning a vocoder: --input is a list of recordings, and each is written with the model's mels
+    for it, frame for frame."""
     mels: bool = False
     """Also write each spectrogram, as a .npy file of bands by frames."""
     max_seconds: Positive | None = None
-    """End an utterance here. Default: by its text's length, at half the slowest pace of the training data."""
+    """End a sentence here. Default with attention: at half the slowest pace of the training data."""
+
+    def check(self) -> None:
+        super().check()
+        if self.teacher_forced and (self.vocoder or self.pace != 1 or self.max_seconds):
+            raise InputError(
+                "--teacher-forced follows the recordings: it has no --vocoder, --pace or --max-seconds"
+            )
 
 
 def paper() -> Config:
@@ -164,4 +211,41 @@ def laptop() -> Config:
     )
 
 
-RECIPE = Recipe({"paper": paper, "laptop": laptop}, "paper", EvalConfig, PredictConfig)
+def quick() -> Config:
+    """The least time to a good voice: phonemes and durations, in a model small enough for a CPU."""
+    return Config(
+        decoder="durations",
+        text="phonemes",
+        encoder_width=128,
+        decoder_width=128,
+        dropout=0.1,
+        optimizer="muon",
+        lr=4e-3,
+        weight_decay=0.05,
+        betas=(0.9, 0.98),
+        warmup=0.02,
+        max_steps=6000,
+        global_batch=16,
+        group_by_length=True,
+        eval_every=500,
+        metric="distance",
+    )
+
+
+def large() -> Config:
+    """quick's model at a GPU's size, for a corpus of many hours."""
+    return replace(
+        quick(),
+        encoder_width=256,
+        decoder_width=512,
+        blocks=8,
+        lr=1.5e-3,
+        max_steps=50_000,
+        global_batch=64,
+        eval_every=1000,
+    )
+
+
+RECIPE = Recipe(
+    {"paper": paper, "laptop": laptop, "quick": quick, "large": large}, "paper", EvalConfig, PredictConfig
+)

@@ -17,12 +17,14 @@ from common.data.order import permute
 from common.files.digest import digest_value
 from common.files.ragged import Ragged
 from common.runtime.errors import InputError
+from common.runtime.runs import model_folder
 from recipes.tacotron2 import english
-from recipes.tacotron2.card import Card, normalised
+from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import Audio, Config, Layout
 from recipes.tacotron2.demo import demo_folder
 from recipes.tacotron2.formats.lists import Recording, find_lists, read_list, recordings_for_testing
 from recipes.tacotron2.mels import cached_mels
+from recipes.tacotron2.text import cached_symbols
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class Clip:
 
     recording: Recording
     text: str
-    """Normalised."""
+    """As the model reads it: normalised, or as phonemes."""
     row: int
     """In the cache."""
     frames: int
@@ -79,6 +81,7 @@ class Speech:
         self._mels, self._rows = mels, np.array([clip.row for clip in clips])
         self.frames = mels.lengths[self._rows]
         self.labels = [(clip.recording.path.name, clip.text) for clip in clips]
+        self.transcripts = [recording.text for recording in listed]
         self.digest = digest_value([(clip.digest, clip.text, clip.recording.speaker) for clip in clips])
 
     def __len__(self) -> int:
@@ -90,16 +93,14 @@ class Speech:
 
 
 def load_clips(
-    recordings: list[Recording], audio: Audio, text: str, cache_dir: Path | None
+    recordings: list[Recording], audio: Audio, text: str, cache_dir: Path | None, language: str = "en-us"
 ) -> tuple[list[Clip], Ragged]:
-    """Computes or finds the spectrograms, and normalises the transcripts by the `--text` mode `text`."""
+    """Computes or finds the spectrograms, and reads the transcripts by the `--text` mode `text`."""
+    transcripts, places = [entry.text for entry in recordings], [entry.place for entry in recordings]
+    symbols = cached_symbols(transcripts, places, text, language, cache_dir)
     mels, digests = cached_mels([recording.path for recording in recordings], audio, cache_dir)
-    rows = enumerate(zip(recordings, mels.lengths.tolist(), digests, strict=True))
-    clips = [
-        Clip(entry, normalised(entry.text, text), row, frames, digest)
-        for row, (entry, frames, digest) in rows
-    ]
-    return clips, mels
+    columns = recordings, symbols, range(len(recordings)), mels.lengths.tolist(), digests
+    return [Clip(*row) for row in zip(*columns, strict=True)], mels
 
 
 def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
@@ -125,7 +126,7 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
             len(listed) - len(own),
         )
 
-    clips, mels = load_clips(own + val_listed, audio, config.text, config.cache_dir)
+    clips, mels = load_clips(own + val_listed, audio, config.text, config.cache_dir, config.language)
     train, val = clips[: len(own)], clips[len(own) :]
     most = config.max_seconds * audio.frames_per_second
     if too_long := sum(clip.frames > most for clip in train):
@@ -139,6 +140,13 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
     for name, limit in {"--max-tokens": config.max_tokens, "--device-tokens": config.device_tokens}.items():
         if limit and longest.frames > limit:
             raise InputError(f"{longest.recording.path} has {longest.frames} frames, over {name} {limit}")
+
+    if (config.decoder == "durations" or config.guide == "alignment") and (
+        hasty := [clip.recording.place for clip in train if clip.frames <= len(clip.text)]
+    ):
+        log.warning(
+            "%d recordings have fewer frames than letters. Is the text theirs? %s", len(hasty), hasty[0]
+        )
 
     card = _card(train, config)
     hours = sum(clip.frames for clip in train) / audio.frames_per_second / 3600
@@ -159,12 +167,16 @@ def _held_out(clips: list[Clip], config: Config) -> tuple[list[Clip], list[Clip]
 
 
 def _card(train: list[Clip], config: Config) -> Card:
-    letters = sorted({letter for clip in train for letter in clip.text} | {" "})
+    letters = {letter for clip in train for letter in clip.text} | {" "}
+    if config.init_from and (source := Card.load(model_folder(config.init_from))).reads_phonemes:
+        # A few minutes of speech lack the rarer phonemes, which the first model can say.
+        letters |= set(source.alphabet)
     return Card(
         audio=Audio.of(config),
         layout=Layout.of(config),
         text=config.text,
-        alphabet=english.ALPHABET if config.text == "english" else "".join(letters),
+        language=config.language,
+        alphabet=english.ALPHABET if config.text == "english" else "".join(sorted(letters)),
         speakers=sorted({clip.recording.speaker for clip in train}),
         # Not the very slowest, which may be a recording with the wrong text.
         slowest_pace=float(np.quantile([clip.frames / (len(clip.text) + 1) for clip in train], 0.99)),

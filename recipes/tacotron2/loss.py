@@ -1,4 +1,4 @@
-"""The loss's terms, as a sum for each row. Padding is in none of them."""
+"""Tacotron 2's loss terms, as a sum for each row. Padding is in none of them."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,8 @@ from torch.nn import functional
 
 from recipes.tacotron2.card import PAD, Card
 from recipes.tacotron2.data import Batch
-from recipes.tacotron2.model import SPREAD, Prediction, within
+from recipes.tacotron2.model import Prediction
+from recipes.tacotron2.voice import SPREAD, within
 
 # Guided attention (Tachibana et al., 2018) is free within about this share of the diagonal.
 _BAND = 0.2
@@ -42,3 +43,11 @@ def off_diagonal_sums(predicted: Prediction, batch: Batch, card: Card) -> Tensor
     )
     cost = 1 - torch.exp(-(in_time[:, :, None] - in_text[:, None]).square() / (2 * _BAND**2))
     return ((attention * cost).sum(2) * within(steps, attention.shape[1])).sum(1)
+
+
+def off_path_sums(predicted: Prediction, batch: Batch, card: Card) -> Tensor:
+    """Over steps, of the cross-entropy between the attention and the letters of the step's frames."""
+    assert predicted.alignment
+    rate, path = card.layout.frames_per_step, predicted.alignment.path
+    wanted = functional.pad(path, (0, 0, 0, -path.shape[1] % rate)).unflatten(1, (-1, rate)).mean(2)
+    return -(wanted * (predicted.attention + 1e-6).log()).sum((1, 2))

@@ -1,6 +1,7 @@
-"""The report's part: a few validation texts, with their attention, spectrograms and sound."""
+"""The report's part: a few validation texts, with their alignment, spectrograms and sound."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -10,16 +11,17 @@ from common.training import Exhibit, Picture, Scores, Sound
 from common.training.evaluation import evaluating
 from recipes.tacotron2.audio import as_wav
 from recipes.tacotron2.data import Speech, collate
-from recipes.tacotron2.model import Tacotron2
-from recipes.tacotron2.vocoder import griffin_lim
+from recipes.tacotron2.vocoder import Vocoder, griffin_lim
+from recipes.tacotron2.voice import Voice
 
 _SHOWN = 3
 
 
-def show(model: Tacotron2, speech: Speech, _: Scores | None) -> Iterator[Exhibit]:
+def show(model: Voice, speech: Speech, _: Scores | None, vocode: Vocoder | None = None) -> Iterator[Exhibit]:
     from matplotlib.figure import Figure
 
     rows, audio = range(0, len(speech), -(-len(speech) // _SHOWN)), model.card.audio
+    vocode = vocode or partial(griffin_lim, audio=audio)
     device = model.speakers.weight.device
     seed_generators(0, device)
     with torch.no_grad(), evaluating(model):
@@ -28,7 +30,7 @@ def show(model: Tacotron2, speech: Speech, _: Scores | None) -> Iterator[Exhibit
         figure = Figure(figsize=(11, 2.8))
         figure.subplots_adjust(0.06, 0.17, 0.99, 0.9, 0.2)
         panels = {
-            "attention" + " (it did not stop)" * (not utterance.stopped): (
+            model.card.layout.decoder + " (it did not stop)" * (not utterance.stopped): (
                 utterance.attention,
                 "step",
                 "letter",
@@ -41,5 +43,5 @@ def show(model: Tacotron2, speech: Speech, _: Scores | None) -> Iterator[Exhibit
             axes.imshow(values.T, origin="lower", aspect="auto", interpolation="nearest", vmin=low, vmax=high)
             axes.set(title=title, xlabel=across, ylabel=up)
             axes.locator_params(integer=True, nbins=5)
-        yield Picture.of_figure(f"Text {number}: {speech.labels[row][1]}", figure)
-        yield Sound(f"Speech {number}", as_wav(griffin_lim(utterance.mel, audio), audio.sample_rate))
+        yield Picture.of_figure(f"Text {number}: {speech.transcripts[row]}", figure)
+        yield Sound(f"Speech {number}", as_wav(vocode(utterance.mel), audio.sample_rate))

@@ -1,9 +1,12 @@
 """`samestep eval` and `samestep predict`: a saved voice on other recordings, or on new text."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,79 +15,145 @@ from common.files.lines import read_lines
 from common.runtime.errors import InputError
 from common.training import predict_rows, report_scores
 from common.world import World
-from recipes.tacotron2.audio import Floats, as_wav
-from recipes.tacotron2.card import normalised
+from recipes.tacotron2.audio import FLOOR, Floats, as_wav, read_sound, trimmed
+from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import EvalConfig, PredictConfig
-from recipes.tacotron2.data import Speech, collate, load_clips
+from recipes.tacotron2.data import Batch, Row, Speech, collate, load_clips
 from recipes.tacotron2.formats.lists import find_lists, read_list
-from recipes.tacotron2.model import Tacotron2, Utterance
+from recipes.tacotron2.judge import Judge
+from recipes.tacotron2.models import load_voice
 from recipes.tacotron2.scoring import score
-from recipes.tacotron2.vocoder import griffin_lim, hifi_gan
+from recipes.tacotron2.text import sentences_of, symbols_of
+from recipes.tacotron2.vocoder import check_fit, load_vocoder
+from recipes.tacotron2.voice import Utterance, Voice
 
 log = logging.getLogger(__name__)
 
 _LISTING = "speech.jsonl"
+_PAUSE_SECONDS = 0.3
+# Every rank holds the mels of so many recordings at a time.
+_RECORDINGS_AT_ONCE = 1024
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
     """Scores the voice saved in `folder` on a list of recordings, or on a folder's validation list."""
-    model = Tacotron2.load(folder).to(world.device)
-    train_list, val_list = find_lists(config.data)
+    model = load_voice(folder).to(world.device)
+    card, (train_list, val_list) = model.card, find_lists(config.data)
     recordings = read_list(val_list or train_list or config.data, config.encoding)
-    speech = Speech(*load_clips(recordings, model.card.audio, model.card.text, config.cache_dir), model.card)
-    scores = score(model, speech, config, world)
+    speech = Speech(*load_clips(recordings, card.audio, card.text, config.cache_dir, card.language), card)
+    vocode = load_vocoder(config, card.audio, world.device)
+    if config.vocoder:
+        check_fit(vocode, speech[0][2], card.audio)
+    judge = Judge(config.judge, card, vocode, world.device) if config.judge else None
+    scores = score(model, speech, config, world, judge)
     world.on_main(lambda: report_scores({"eval": scores}, config.out))
 
 
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
     """Synthesises a WAV file for each line of `text` or `text|speaker`."""
-    model = Tacotron2.load(folder).to(world.device)
-    card, output = model.card, config.output
+    model, output = load_voice(folder).to(world.device), config.output
     if output.is_file() or output.suffix.lower() == ".wav" or any(output.glob("[!.]*")):
         raise InputError(f"--output takes a new or empty folder, for a WAV file a line, and {output} is none")
+    (_follow_recordings if config.teacher_forced else _speak_lines)(model, config, world)
+
+
+def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
+    card, output = model.card, config.output
+    if config.pace != 1 and card.layout.decoder == "attention":
+        raise InputError("--pace needs a model with --decoder durations: attention finds its own pace")
     numbered = enumerate(read_lines(config.input, config.encoding), 1)
     lines = {number: line for number, line in numbered if line.strip()}
     if not lines:
         raise InputError(f"{config.input} has no text")
-    places = [f"{config.input}, line {number}" for number in lines]
-    texts, _, names = zip(*(line.partition("|") for line in lines.values()), strict=True)
-    letters = card.encode([normalised(text, card.text) for text in texts], places)
-    speakers = [
-        card.speaker_number(name.strip() or config.speaker, at)
-        for name, at in zip(names, places, strict=True)
-    ]
-    vocode: Callable[[Floats], Floats] = partial(griffin_lim, audio=card.audio)
-    if config.vocoder:
-        vocode = hifi_gan(config.vocoder, config.vocoder_log, card.audio, world.device)
+    rows, counts = _sentences_as_rows(lines, card, config)
+    vocode = load_vocoder(config, card.audio, world.device)
 
-    # Rows in the training set's form, so that the same collate function pads them.
-    no_mel = np.zeros((0, card.audio.bands), np.float32)
-    rows = [(row, speaker, no_mel) for row, speaker in zip(letters, speakers, strict=True)]
-    speak = partial(Tacotron2.speak, max_seconds=config.max_seconds)
-    spoken = predict_rows(model, speak, rows, config, world, collate=collate, lengths=list(map(len, letters)))
+    pace: dict[str, Any] = {"pace": config.pace} if config.pace != 1 else {}
+    speak = partial(type(model).speak, max_seconds=config.max_seconds, **pace)
+    spoken = predict_rows(
+        model, speak, rows, config, world, collate=collate, lengths=[len(row[0]) for row in rows]
+    )
 
-    def write(number: int, text: str, utterance: Utterance) -> dict[str, object]:
-        path = output / f"{number:04d}.wav"
-        seconds = len(utterance.mel) / card.audio.frames_per_second
-        path.write_bytes(as_wav(vocode(utterance.mel), card.audio.sample_rate))
+    def write(number: int, sentences: list[Utterance]) -> dict[str, Any]:
+        path, rate = output / f"{number:04d}.wav", card.audio.frames_per_second
+        pause = np.full((round(_PAUSE_SECONDS * rate), card.audio.bands), np.log(FLOOR), np.float32)
+        mels = [np.concatenate([sentence.mel, pause]) for sentence in sentences[:-1]] + [sentences[-1].mel]
+        path.write_bytes(as_wav(np.concatenate([vocode(mel) for mel in mels]), card.audio.sample_rate))
         if config.mels:
-            np.save(path.with_suffix(".npy"), utterance.mel.T)
-        if not utterance.stopped:
+            np.save(path.with_suffix(".npy"), np.concatenate(mels).T)
+        for seconds in (len(sentence.mel) / rate for sentence in sentences if not sentence.stopped):
             log.warning(
                 "line %d did not stop by itself, and is cut at %.1f s. See --max-seconds.", number, seconds
             )
         return {
             "line": number,
-            "text": text,
+            "text": lines[number].partition("|")[0],
             "prediction": path.name,
-            "seconds": seconds,
-            "stopped": utterance.stopped,
+            "seconds": sum(map(len, mels)) / rate,
+            "stopped": all(sentence.stopped for sentence in sentences),
         }
 
     def write_all() -> None:
+        if config.vocoder:
+            check_fit(vocode, spoken[0].mel, card.audio)
+        remaining = iter(spoken)
+        by_line = [list(islice(remaining, count)) for count in counts]
         with writing(output):
             output.mkdir(parents=True, exist_ok=True)
-            write_json_lines(output / _LISTING, list(map(write, lines, texts, spoken)))
+            write_json_lines(output / _LISTING, list(map(write, lines, by_line)))
 
     world.on_main(write_all)
-    log.info("wrote %d WAV files to %s", len(spoken), output)
+    log.info("wrote %d WAV files to %s", len(lines), output)
+
+
+def _sentences_as_rows(
+    lines: dict[int, str], card: Card, config: PredictConfig
+) -> tuple[list[Row], list[int]]:
+    """Rows in the training set's form, so that the same function pads them, and how many each line has."""
+    places = [f"{config.input}, line {number}" for number in lines]
+    texts, _, names = zip(*(line.partition("|") for line in lines.values()), strict=True)
+    by_line = [sentences_of(symbols) for symbols in symbols_of(texts, places, card.text, card.language)]
+    line_of = [line for line, sentences in enumerate(by_line) for _ in sentences]
+    letters = card.encode([text for sentences in by_line for text in sentences], [places[n] for n in line_of])
+    speakers = [
+        card.speaker_number(name.strip() or config.speaker, place)
+        for name, place in zip(names, places, strict=True)
+    ]
+    no_mel = np.zeros((0, card.audio.bands), np.float32)
+    rows = [(row, speakers[line], no_mel) for row, line in zip(letters, line_of, strict=True)]
+    return rows, list(map(len, by_line))
+
+
+def _follow_recordings(model: Voice, config: PredictConfig, world: World) -> None:
+    """Writes pairs for a vocoder to learn from: a trimmed recording, and the model's mels for it."""
+    card, output = model.card, config.output
+    recordings = read_list(find_lists(config.input)[0] or config.input, config.encoding)
+    if config.speaker:
+        recordings = [replace(entry, speaker=entry.speaker or config.speaker) for entry in recordings]
+    speech = Speech(*load_clips(recordings, card.audio, card.text, config.cache_dir, card.language), card)
+
+    def write(rows: range, mels: list[Floats]) -> None:
+        with writing(output):
+            output.mkdir(parents=True, exist_ok=True)
+            for row, mel in zip(rows, mels, strict=True):
+                samples = trimmed(read_sound(recordings[row].path, card.audio.sample_rate), card.audio)
+                padded = np.pad(samples, (0, len(mel) * card.audio.hop - len(samples)))
+                (output / f"{row + 1:04d}.wav").write_bytes(as_wav(padded, card.audio.sample_rate))
+                np.save(output / f"{row + 1:04d}.npy", mel.T)
+
+    for first in range(0, len(speech), _RECORDINGS_AT_ONCE):
+        rows = range(len(speech))[first : first + _RECORDINGS_AT_ONCE]
+        some, lengths = [speech[row] for row in rows], speech.frames[rows]
+        mels = predict_rows(model, _following, some, config, world, collate=collate, lengths=lengths)
+        world.on_main(partial(write, rows, mels))
+    listing = [
+        {"recording": entry.written, "text": entry.text, "prediction": f"{number:04d}.npy"}
+        for number, entry in enumerate(recordings, 1)
+    ]
+    world.on_main(lambda: write_json_lines(output / _LISTING, listing))
+    log.info("wrote %d recordings with their mels to %s", len(recordings), output)
+
+
+def _following(model: Voice, batch: Batch) -> Iterator[Floats]:
+    for mel, frames in zip(model(batch).mels.numpy(force=True), batch.frames.tolist(), strict=True):
+        yield mel[:frames]

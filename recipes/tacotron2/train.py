@@ -9,40 +9,73 @@ from common.files.digest import digest_file
 from common.runtime.runs import model_folder
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
-from recipes.tacotron2 import loss, pictures
+from recipes.tacotron2 import duration_loss, loss, pictures
 from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import Config
-from recipes.tacotron2.data import Batch, collate, load_corpus
+from recipes.tacotron2.data import Batch, Speech, collate, load_corpus
 from recipes.tacotron2.model import Tacotron2
-from recipes.tacotron2.scoring import LOWER_IS_BETTER, METRICS, score
+from recipes.tacotron2.models import model_class
+from recipes.tacotron2.scoring import LOWER_IS_BETTER, metrics_of, score
+from recipes.tacotron2.vocoder import check_fit, load_vocoder
 
 
 def objective(card: Card, guidance: float) -> Objective:
-    """The mel loss is a mean over the step's real frames, and the others over its real decoder steps."""
+    """Tacotron 2's. Each term is a mean over the step's real frames, or over its real decoder steps."""
+    straying = loss.off_path_sums if card.layout.guide == "alignment" else loss.off_diagonal_sums
 
     def sums(model: Tacotron2, batch: Batch) -> dict[str, Tensor]:
-        given = model(batch), batch, card
+        predicted = model(batch)
+        given = predicted, batch, card
         terms = {"mel": loss.mel_sums(*given).sum(), "stop": loss.stop_sums(*given).sum()}
-        return terms | ({"attention": guidance * loss.off_diagonal_sums(*given).sum()} if guidance else {})
+        if guidance:
+            terms["attention"] = guidance * straying(*given).sum()
+        if predicted.alignment:
+            terms["guess"] = predicted.alignment.errors.sum()
+        return terms
+
+    def frames(batch: Batch) -> int:
+        return int(batch.frames.sum())
 
     def steps(batch: Batch) -> int:
         return int(loss.steps_of(batch, card).sum())
 
-    counts = {"mel": lambda batch: int(batch.frames.sum()), "stop": steps}
-    return Objective(sums, counts | ({"attention": steps} if guidance else {}))
+    counts = {"mel": frames, "stop": steps} | ({"attention": steps} if guidance else {})
+    return Objective(sums, counts | ({"guess": frames} if card.layout.guide == "alignment" else {}))
+
+
+def duration_objective() -> Objective:
+    """The duration model's. Each term is a mean over the step's real frames, or over its letters."""
+
+    def sums(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return {name: rows.sum() for name, rows in duration_loss.row_sums(model(batch), batch).items()}
+
+    def count(name: str, batch: Batch) -> int:
+        return int(duration_loss.COUNTS[name](batch).sum())
+
+    return Objective(sums, {name: partial(count, name) for name in duration_loss.COUNTS})
+
+
+def describe(speech: Speech, card: Card, row: int) -> list[str]:
+    file, symbols = speech.labels[row]
+    return [file, speech.transcripts[row], symbols] if card.text == "phonemes" else [file, symbols]
 
 
 def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
-    metric = choose_metric(config.metric, "loss", METRICS)
+    metric = choose_metric(config.metric, "loss", metrics_of(config.decoder))
     card, speech, held_out = load_corpus(config)
     inputs = {"the training set": speech.digest} | (
         {"the validation set": held_out.digest} if held_out else {}
     )
 
+    vocode = load_vocoder(config, card.audio, world.device)
+    if config.vocoder:
+        check_fit(vocode, speech[0][2], card.audio)
+
     seed_weights(config.seed)
-    model = Tacotron2(card)
-    if config.cuda_graphs:
+    model = model_class(card)(card)
+    is_attentive = isinstance(model, Tacotron2)
+    if isinstance(model, Tacotron2) and config.cuda_graphs:
         from recipes.tacotron2.graphs import GraphedLoop  # Only this flag needs that file.
 
         model.decoder.training_loop = GraphedLoop()
@@ -57,12 +90,12 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         collate=collate,
         lengths=speech.frames,
         length_unit="frames",
-        objective=objective(card, config.guided_attention),
+        objective=objective(card, config.guided_attention) if is_attentive else duration_objective(),
         evaluations={"val": partial(score, model, held_out, config, world)} if held_out else {},
         validation=Validation("val", metric, LOWER_IS_BETTER[metric]) if held_out else None,
         export=model.save,
-        describe=speech.labels.__getitem__,
-        show=partial(pictures.show, model, held_out or speech),
+        describe=partial(describe, speech, card),
+        show=partial(pictures.show, model, held_out or speech, vocode=vocode),
     )
     return model, task
 

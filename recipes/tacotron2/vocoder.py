@@ -1,19 +1,48 @@
 """From a log-mel spectrogram back to sound."""
 
+import logging
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.runtime.errors import InputError
-from recipes.tacotron2.audio import FLOOR, Floats, mel_filters
-from recipes.tacotron2.config import Audio
+from recipes.tacotron2.audio import FLOOR, Floats, log_mel, mel_filters
+from recipes.tacotron2.config import Audio, Vocoding
+
+log = logging.getLogger(__name__)
+
+Vocoder = Callable[[Floats], Floats]
 
 _ROUNDS, _MOMENTUM = 60, 0.99
+_MOST_MISFIT = 0.7
+
+
+def load_vocoder(settings: Vocoding, audio: Audio, device: torch.device) -> Vocoder:
+    if settings.vocoder:
+        return hifi_gan(settings.vocoder, settings.vocoder_log, audio, device)
+    return partial(griffin_lim, audio=audio)
+
+
+def misfit(vocode: Vocoder, mel: Floats, audio: Audio) -> float:
+    """How far the mels of the vocoder's sound are from those that it was given."""
+    return float(np.abs(log_mel(vocode(mel), audio)[: len(mel)] - mel).mean())
+
+
+def check_fit(vocode: Vocoder, mel: Floats, audio: Audio) -> None:
+    """Few vocoders state their frequency range or their logarithm, but a wrong one shows in the sound."""
+    if not (error := misfit(vocode, mel, audio)) < _MOST_MISFIT:
+        log.warning(
+            "the vocoder's sound is %.0f dB off the mels that it is given. Was it trained on mels from %g to"
+            " %g Hz, and with this --vocoder-log?",
+            error * 20 / math.log(10),
+            audio.lowest_hz,
+            audio.highest_hz,
+        )
 
 
 def griffin_lim(mel: Floats, audio: Audio) -> Floats:
@@ -41,40 +70,20 @@ def _unmixing(audio: Audio) -> Tensor:
     return torch.from_numpy(np.linalg.pinv(mel_filters(audio).toarray()))
 
 
-def hifi_gan(source: str, log_base: str, audio: Audio, device: torch.device) -> Callable[[Floats], Floats]:
+def hifi_gan(source: str, log_base: str, audio: Audio, device: torch.device) -> Vocoder:
     """Loads a pretrained HiFi-GAN as a function from a log-mel spectrogram to samples.
 
     `log_base` is that of the spectrograms which it was trained on.
     """
-    import transformers  # Its models are slow to import.
+    from recipes.tacotron2 import generators  # transformers' models are slow to import.
 
-    from common.files.pretrained import is_at_hand, loading
-
-    with loading(source, "--vocoder takes a HiFi-GAN's name on the Hugging Face hub, or its folder"):
-        offline = is_at_hand(source, needs_tokenizer=False)
-        stated, _ = transformers.PretrainedConfig.get_config_dict(source, local_files_only=offline)
-        kind = next(iter(stated.get("architectures") or [""]))
-        if kind not in ("SpeechT5HifiGan", "FastSpeech2ConformerHifiGan"):
-            raise InputError(f"{source} is neither a SpeechT5HifiGan nor a FastSpeech2ConformerHifiGan")
-        options = {"local_files_only": offline, "output_loading_info": True, "dtype": torch.float32}
-        model, report = getattr(transformers, kind).from_pretrained(source, **options)
-    if lacking := sorted(report["missing_keys"]):
-        raise InputError(f"{source} has no weights for {len(lacking)} tensors, such as {lacking[0]}")
-    model.to(device)
-    theirs = {
-        "bands": model.config.model_in_dim,
-        "hop": math.prod(model.config.upsample_rates),
-        "sample_rate": stated.get("sampling_rate", audio.sample_rate),
-    }
-    for name, value in theirs.items():
-        if value != getattr(audio, name):
-            raise InputError(
-                f"{source} needs mels with {name} {value}, but the model's have {getattr(audio, name)}"
-            )
+    load = generators.from_file if Path(source).is_file() else generators.from_transformers
+    model = load(source, audio).to(device).eval()
 
     @torch.no_grad()
     def vocode(mel: Floats) -> Floats:
-        logs = torch.from_numpy(mel).to(device) / (math.log(10) if log_base == "10" else 1)
-        return model(logs).float().numpy(force=True).reshape(-1)
+        logs = torch.tensor(mel, device=device) / (math.log(10) if log_base == "10" else 1)
+        with torch.autocast(device.type, enabled=False):
+            return model(logs).numpy(force=True).reshape(-1)
 
     return vocode

@@ -90,7 +90,9 @@ def test_a_run_reaches_the_released_bits_even_on_hardware_that_has_bf16(
     on_ranks(3 if with_out else 2, resume, tmp_path, recipe, flags, H100)
     expected = run_of(recipe, by_the_release)
     assert weights_hash(resumed) == weights_hash(expected)
-    assert lines(resumed / "predictions.jsonl") == lines(expected / "predictions.jsonl")
+    predictions = (lines(folder / "predictions.jsonl") for folder in (resumed, expected))
+    for now, then in zip(*predictions, strict=True):
+        assert then.items() <= now.items()  # New keys may be added.
     assert (resumed / "run.json").read_bytes() == record
     assert len(list(tmp_path.glob("runs/*"))) == len(COMMANDS) - with_out
 

@@ -11,10 +11,10 @@ from common.cli.options import training_settings
 from common.runtime.errors import InputError
 from recipes.tacotron2 import english, mels
 from recipes.tacotron2.audio import log_mel, mel_of_file, read_sound
-from recipes.tacotron2.card import normalised
 from recipes.tacotron2.config import Audio
 from recipes.tacotron2.data import load_corpus
 from recipes.tacotron2.formats.lists import read_list
+from recipes.tacotron2.text import normalised
 from recipes.tacotron2.vocoder import griffin_lim
 from support import SHARED, needs_shared
 from toy.voices import SMALL, tones, write_voices

@@ -1,17 +1,25 @@
 """The recipe from flags to files."""
 
+import base64
+import io
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import soundfile
 import torch
 from safetensors.torch import load_file
 
-from common.runtime.errors import InputError
+from common.runtime.errors import InputError, Planned
+from recipes.tacotron2 import espeak
+from recipes.tacotron2.audio import log_mel
 from recipes.tacotron2.card import Card
 from recipes.tacotron2.config import EvalConfig, PredictConfig
 from recipes.tacotron2.predict import evaluate, predict
-from support import CPU, EXACT, lines, losses, on_ranks, results, train_recipe, weights_hash
-from toy.voices import SMALL, write_voices
+from support import CPU, EXACT, lines, losses, needs_espeak, on_ranks, results, train_recipe, weights_hash
+from toy.encoder import write_encoder
+from toy.voices import AUDIO, SMALL, SMALL_QUICK, tones, write_generator, write_voices, write_whisper
 
 pytestmark = pytest.mark.xdist_group("speech-runs")
 
@@ -39,6 +47,14 @@ def trained(data, tmp_path_factory):
         0.1,
     ]
     train_recipe("tacotron2", [*SMALL, *flags])
+    return out
+
+
+@pytest.fixture(scope="module")
+def quick(data, tmp_path_factory):
+    out, vocoder = tmp_path_factory.mktemp("quick"), write_generator(tmp_path_factory.mktemp("vocoder"))
+    flags = ["--data", data, "--out", out, "--max-steps", 150, "--lr", 0.02, "--holdout", 0.1]
+    train_recipe("tacotron2", [*SMALL_QUICK, *flags, "--eval-every", 10, "--vocoder", vocoder])
     return out
 
 
@@ -113,8 +129,104 @@ def test_init_from_matches_letters_and_speakers_by_name(trained, tmp_path):
     assert torch.equal(new["decoder.recurrence.weight"], old["decoder.recurrence.weight"])
 
 
-def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(data, tmp_path):
-    flags = [*SMALL, *EXACT, "--data", data, "--max-tokens", 150, "--epochs", 2]
+def test_init_from_may_change_the_guide_but_not_the_decoder_or_the_kind_of_text(trained, data, tmp_path):
+    flags = ["--data", data, "--max-steps", 1, "--lr", 0, "--text", "plain"]
+    source = trained
+    for guide in ("diagonal", "alignment"):
+        train_recipe(
+            "tacotron2", [*SMALL, *flags, "--init-from", source, "--guide", guide, "--out", tmp_path / guide]
+        )
+        source = tmp_path / guide
+    old, new = (load_file(run / "final/model.safetensors") for run in (trained, source))
+    assert torch.equal(old["decoder.frames.weight"], new["decoder.frames.weight"])
+    for others, needed in [(SMALL_QUICK, "--decoder attention"), ([*SMALL, "--text", "ipa"], "--text plain")]:
+        with pytest.raises(InputError, match=f"needs {needed}"):
+            train_recipe(
+                "tacotron2", [*flags, *others, "--init-from", trained, "--out", tmp_path / "refused"]
+            )
+
+
+def test_the_model_with_durations_learns_each_letters_tone_and_length(quick, tmp_path):
+    distances = [entry["eval"]["distance"] for entry in lines(quick / "metrics.jsonl") if "eval" in entry]
+    assert results(quick)["best"]["distance"] == min(distances) < distances[0] / 2
+    spoken(quick, tmp_path, "ebdac|ann", mels=True)
+    mel, recorded = np.load(tmp_path / "out/0001.npy").T, log_mel(tones("ebdac").astype("f4"), AUDIO)
+    assert len(mel) == pytest.approx(len(recorded), abs=2)
+    # A tone lies across two bands.
+    assert mel[2:20:4].argmax(1) == pytest.approx(recorded[2:20:4].argmax(1), abs=1)
+
+
+def test_the_reports_sound_is_the_vocoders(quick):
+    sound = re.search('data:audio/wav;base64,([^"]+)', (quick / "report.html").read_text())[1]
+    # The random generator is all but always at full scale, and the tones stay under a third of it.
+    assert soundfile.read(io.BytesIO(base64.b64decode(sound)))[0].std() > 0.5
+
+
+def test_the_pace_can_be_set_only_with_durations(quick, trained, tmp_path):
+    (usual,), (slow,) = (spoken(quick, tmp_path / str(pace), "abcde|bo", pace=pace) for pace in (1, 0.5))
+    assert slow["seconds"] == pytest.approx(2 * usual["seconds"], rel=0.15)
+    with pytest.raises(InputError, match="--pace needs a model with --decoder durations"):
+        spoken(trained, tmp_path, "abc|bo", pace=2)
+
+
+def test_a_long_line_is_its_sentences_with_pauses_between(quick, tmp_path):
+    first, second = "abcde" * 7, "edcba" * 7
+    spoken(quick, tmp_path, f"{first}\n{second}\n{f'{first}. {second}. ' * 30}", speaker="ann", mels=True)
+    one, two, whole = (np.load(tmp_path / f"out/000{line}.npy").T for line in (1, 2, 3))
+    pause = 19
+    assert len(whole) == 30 * (len(one) + len(two)) + 59 * pause
+    np.testing.assert_allclose(whole[-len(two) :], two, atol=1e-3)
+    assert soundfile.info(tmp_path / "out/0003.wav").frames == len(whole) * AUDIO.hop
+
+
+@pytest.mark.parametrize("run", ["trained", "quick"])
+def test_teacher_forced_mels_match_their_recordings_frame_for_frame(run, data, tmp_path, request):
+    config = PredictConfig(input=data, output=tmp_path, teacher_forced=True)
+    predict(request.getfixturevalue(run) / "final", config, CPU)
+    listed = lines(tmp_path / "speech.jsonl")
+    assert [row["recording"] for row in listed] == [f"wavs/{number}.wav" for number in range(40)]
+    errors = np.zeros(3)
+    for file in (tmp_path / row["prediction"] for row in listed):
+        mel, (samples, _) = np.load(file).T, soundfile.read(file.with_suffix(".wav"), dtype="float32")
+        assert len(samples) == len(mel) * AUDIO.hop
+        recorded = log_mel(samples, AUDIO)[: len(mel)]
+        errors += [abs(np.roll(mel, shift, 0) - recorded).mean() for shift in (0, -1, 1)]
+    assert errors[0] < 0.7 * min(errors[1:])
+
+
+def test_the_judge_counts_the_words_that_whisper_hears_wrongly(quick, data, tmp_path):
+    texts = ["Abc, de!", "abc ab de", "cd"]
+    (tmp_path / "list.txt").write_text(
+        "".join(f"{data}/wavs/{n}.wav|{text}|ann\n" for n, text in enumerate(texts))
+    )
+    config = EvalConfig(data=tmp_path / "list.txt", out=tmp_path / "scores", judge=str(tmp_path / "whisper"))
+    write_whisper(tmp_path / "whisper", ["abc", "De."])
+    evaluate(quick / "final", config, CPU)
+    judged = [(row["heard"], row["errors"]) for row in lines(tmp_path / "scores/predictions.jsonl")]
+    assert judged == [("abc De.", 0), ("abc De.", 1), ("abc De.", 2)]
+    assert results(tmp_path / "scores")["eval"]["word_errors"] == 3 / 6
+    with pytest.raises(InputError, match="is not a Whisper model"):
+        evaluate(quick / "final", replace(config, judge=str(write_encoder(tmp_path / "bert"))), CPU)
+
+
+@needs_espeak
+def test_a_voice_of_phonemes_shows_them_and_reads_new_text_in_its_language(data, tmp_path, capsys, caplog):
+    run, flags = (
+        tmp_path / "run",
+        ["--data", data, "--text", "phonemes", "--language", "de", "--max-steps", 1],
+    )
+    train_recipe("tacotron2", [*SMALL_QUICK, *flags, "--out", run])
+    with pytest.raises(Planned):
+        train_recipe("tacotron2", [*SMALL_QUICK, *flags, "--out", run, "--plan-only", "--rows-of", 1])
+    _, _, text, phonemes = capsys.readouterr().out.splitlines()[-1].split("\t")
+    assert phonemes == espeak.phonemes_of(text, "de") != espeak.phonemes_of(text, "en-us")
+    caplog.clear()
+    assert spoken(run, tmp_path, f"{text}|bo")[0]["seconds"] > 0 and "not in the alphabet" not in caplog.text
+
+
+@pytest.mark.parametrize("model", [SMALL, SMALL_QUICK], ids=["attention", "durations"])
+def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(model, data, tmp_path):
+    flags = [*model, *EXACT, "--data", data, "--max-tokens", 150, "--epochs", 2]
     one, other = tmp_path / "one", tmp_path / "other"
     on_ranks(1, train_recipe, "tacotron2", [*flags, "--out", one])
     assert not any(on_ranks(3, train_recipe, "tacotron2", [*flags, "--out", other, "--stop-at", 6]))
@@ -122,20 +234,9 @@ def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(data, tmp_path):
     assert weights_hash(other) == weights_hash(one) and results(other) == results(one)
 
 
-def test_bf16_gives_nearly_the_same_loss(data, tmp_path):
+@pytest.mark.parametrize("model", [SMALL, SMALL_QUICK], ids=["attention", "durations"])
+def test_bf16_gives_nearly_the_same_loss(model, data, tmp_path):
     for precision in ("fp32", "bf16"):
-        train_recipe(
-            "tacotron2",
-            [
-                *SMALL,
-                "--data",
-                data,
-                "--out",
-                tmp_path / precision,
-                "--max-steps",
-                2,
-                "--precision",
-                precision,
-            ],
-        )
+        flags = ["--data", data, "--out", tmp_path / precision, "--max-steps", 2, "--precision", precision]
+        train_recipe("tacotron2", [*model, *flags])
     assert losses(tmp_path / "bf16") == pytest.approx(losses(tmp_path / "fp32"), rel=0.02)

@@ -12,6 +12,7 @@ CASES = [
     "mnist",
     "tacotron2",
     "tacotron2 --cuda-graphs",
+    "tacotron2 --decoder durations",
     "translation",
     "translation --norm after",
 ]
@@ -27,7 +28,11 @@ def tiny(case, folder):
         flags += ["--data", write_photo_set(data), "--model", "shufflenet_v2_x0_5", "--image-size", 32]
         flags += ["--phases", "--mixup", 0.2, "--cutmix", 1]
     if recipe == "tacotron2":
-        flags += ["--data", voices.write_voices(data), *voices.SMALL]
+        flags += [
+            "--data",
+            voices.write_voices(data),
+            *(voices.SMALL_QUICK if "durations" in flags else voices.SMALL),
+        ]
     if recipe == "translation":
         flags += ["--data", write_parallel(data), "--src", "en", "--tgt", "de", "--layers", 1, "--width", 32]
         flags += ["--max-length", 8, "--beams", 1]

@@ -23,7 +23,9 @@ def train_eager_and_compiled(recipe, flags, folder, _):
     return sum(counters["inductor"].values())
 
 
-@pytest.mark.parametrize("case", ["bert", "mnist", "tacotron2", "translation"])
+@pytest.mark.parametrize(
+    "case", ["bert", "mnist", "tacotron2", "tacotron2 --decoder durations", "translation"]
+)
 def test_a_compiled_recipe_follows_the_eager_one(case, tmp_path):
     recipe, flags = tiny(case, tmp_path)
     flags += ["--precision", "bf16", "--stop-at", 4]

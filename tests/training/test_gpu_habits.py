@@ -63,7 +63,9 @@ def test_no_forward_or_backward_pass_waits_for_the_device(case, tmp_path, monkey
     assert seen == [[]], "\n".join(seen[0])
 
 
-@pytest.mark.parametrize("case", ["bert", "bert --no-pack", "tacotron2", "translation"])
+@pytest.mark.parametrize(
+    "case", ["bert", "bert --no-pack", "tacotron2", "tacotron2 --decoder durations", "translation"]
+)
 def test_varying_lengths_are_compiled_once_and_give_the_same_losses(case, tmp_path, monkeypatch):
     counter, step, compiled = CompileCounter(), Stepper.step, []
 

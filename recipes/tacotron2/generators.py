@@ -1,0 +1,105 @@
+"""Opens HiFi-GAN generators (Kong et al., 2020), as their authors or transformers store them."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+
+from common.files.pretrained import is_at_hand, loading, require_weights
+from common.runtime.errors import InputError
+from common.settings import flag
+from recipes.tacotron2.config import Audio
+
+_HINT = (
+    "--vocoder takes a HiFi-GAN generator's file, or a folder or hub name of one of transformers' HiFi-GANs"
+)
+# What a vocoder's config.json calls our audio settings.
+_NAMES = {"num_mels": "bands", "hop_size": "hop", "sampling_rate": "sample_rate", "n_fft": "fft"}
+_NAMES |= {"win_size": "fft", "fmin": "lowest_hz", "fmax": "highest_hz"}
+_SIZES = ["upsample_rates", "upsample_kernel_sizes", "upsample_initial_channel"]
+_SIZES += ["resblock_kernel_sizes", "resblock_dilation_sizes"]
+
+
+def from_file(source: str, audio: Audio) -> nn.Module:
+    """The authors' V1, V2 or V3, or a checkpoint of their training script."""
+    if not (config_file := Path(source).with_name("config.json")).is_file():
+        raise InputError(f"{source} needs the config.json that it was trained with, in the same folder")
+    with loading(config_file, _HINT):
+        stated = msgspec.json.decode(config_file.read_text(encoding="utf-8-sig"), type=dict)
+    if lacking := [name for name in (*_SIZES, "resblock") if name not in stated]:
+        raise InputError(f"{config_file} has no {lacking[0]!r}. {_HINT}.")
+    _check_mels(source, stated, audio)
+    try:
+        stored = torch.load(source, map_location="cpu", weights_only=True)
+    except Exception:  # torch has no narrower kind, and its message advises to load the file unsafely.
+        raise InputError(f"{source} is damaged, or not a file of plain tensors. {_HINT}.") from None
+    if not isinstance(stored, dict) or "generator" not in stored:
+        raise InputError(f"{source} holds no generator. Of a training's files, that is g_*, and not do_*.")
+    with loading(source, f"Its tensors don't fit {config_file}"):
+        sizes = {name: stated[name] for name in _SIZES}
+        config = transformers.SpeechT5HifiGanConfig(model_in_dim=audio.bands, normalize_before=False, **sizes)
+        model = transformers.SpeechT5HifiGan(config)
+        if str(stated["resblock"]) == "2":
+            model.resblocks = nn.ModuleList(_LightBlock(block) for block in model.resblocks)
+        model.load_state_dict({"mean": model.mean, "scale": model.scale} | _folded(stored["generator"]))
+    return model
+
+
+def from_transformers(source: str, audio: Audio) -> nn.Module:
+    if source.startswith((".", "/")) and not Path(source).exists():
+        raise InputError(f"--vocoder: {source} does not exist")
+    with loading(source, _HINT):
+        offline = is_at_hand(source, needs_tokenizer=False)
+        stated, _ = transformers.PretrainedConfig.get_config_dict(source, local_files_only=offline)
+        if "resblock" in stated:
+            raise InputError(
+                f"{source} is a folder as HiFi-GAN's authors make it: name the generator's file in it"
+            )
+        kind = next(iter(stated.get("architectures") or [""]))
+        if kind not in ("SpeechT5HifiGan", "FastSpeech2ConformerHifiGan"):
+            raise InputError(f"{source} is neither a SpeechT5HifiGan nor a FastSpeech2ConformerHifiGan")
+        options = {"local_files_only": offline, "output_loading_info": True, "dtype": torch.float32}
+        model, report = getattr(transformers, kind).from_pretrained(source, **options)
+    require_weights(source, report["missing_keys"])
+    sizes = {"num_mels": model.config.model_in_dim, "hop_size": math.prod(model.config.upsample_rates)}
+    _check_mels(source, stated | sizes, audio)
+    return model
+
+
+def _check_mels(source: str, stated: Mapping[str, Any], audio: Audio) -> None:
+    for theirs, ours in _NAMES.items():
+        # An fmax of null is the whole range.
+        value = stated.get(theirs, getattr(audio, ours))
+        if (value := audio.sample_rate / 2 if value is None else value) != getattr(audio, ours):
+            raise InputError(
+                f"{source} needs mels with {ours} {value}, but the model's have {getattr(audio, ours)}."
+                f" Choose another vocoder, or train with {flag(ours)} {value}."
+            )
+
+
+def _folded(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under transformers' names. Weight norm stores each filter as a length and a direction."""
+    folded = {name: value for name, value in weights.items() if not name.endswith(("weight_g", "weight_v"))}
+    for name in (name.removesuffix("_v") for name in weights if name.endswith("weight_v")):
+        length, direction = weights[f"{name}_g"], weights[f"{name}_v"]
+        folded[name] = length * direction / direction.norm(dim=(1, 2), keepdim=True)
+    return {name.replace("ups.", "upsampler."): value for name, value in folded.items()}
+
+
+class _LightBlock(nn.Module):
+    """V3's residual block, which transformers lacks: that of V1 without every second convolution."""
+
+    def __init__(self, full: Any) -> None:
+        super().__init__()
+        self.convs, self.slope = full.convs1, full.leaky_relu_slope
+
+    def forward(self, values: Tensor) -> Tensor:
+        for convolution in self.convs:
+            values = values + convolution(functional.leaky_relu(values, self.slope))
+        return values

@@ -1,0 +1,110 @@
+"""From a text as it is written to the symbols that a model reads: letters, or phonemes."""
+
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from common.files.cache import cached
+from common.files.source import digest_source
+from common.files.threads import map_in_threads
+from common.runtime.errors import InputError
+from recipes.tacotron2 import arpabet, english, espeak
+
+log = logging.getLogger(__name__)
+
+# Marks of other scripts become those that mean the same, so that a model's few marks serve any text.
+_MARKS = str.maketrans(
+    dict.fromkeys("[]{}()\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d\u00bf\u00a1", '"')
+    | dict(zip("()\u2019\u2013\u2014", "()'--", strict=True))
+    | {"\u2014": " - ", "\u2026": ". ", "\u3002": ". ", "\u0964": ". ", "\u06d4": ". ", "\u061f": "? "}
+    | {"\uff1f": "? ", "\uff01": "! ", "\uff0c": ", ", "\u3001": ", ", "\u060c": ", ", "\uff1b": "; "}
+)
+# A full stop, comma or colon inside a number or an address is espeak-ng's to read.
+_PUNCTUATION = re.compile(r"""((?:\s*(?:["()!?;]|[.,:](?!\w)|--+|(?<!\S)-(?!\S)))+\s*)""")
+_SENTENCE = re.compile(
+    r"""(?x) .{30,300}? (?: [.!?\u0964\u06d4\u061f]["')\u201d\u00bb]*\s | [\u3002\uff01\uff1f] )
+    | .{1,300}$
+    | .{30,300} (?: [,;:\u060c]\s | [\uff0c\u3001] ) | .{1,300}\s | .{300}"""
+)
+
+
+def normalised(text: str, mode: str) -> str:
+    """A text as a model of letters reads it: in lower case, and for "english" with numbers spelt out."""
+    spoken = english.spoken(text) if mode == "english" else unicodedata.normalize("NFC", text.lower())
+    return " ".join(spoken.split())
+
+
+def symbols_of(texts: Sequence[str], places: Sequence[str], mode: str, language: str) -> list[str]:
+    """The texts as a model with this `--text` reads them. `places` name them in messages."""
+    if mode in ("phonemes", "ipa"):
+        spell = partial(_as_phonemes, language=language if mode == "phonemes" else None)
+        return list(map_in_threads(lambda pair: spell(*pair), zip(texts, places, strict=True)))
+    if braced := [place for text, place in zip(texts, places, strict=True) if arpabet.IN_BRACES.search(text)]:
+        log.warning(
+            "%d texts have ARPAbet in braces, which is read as letters without --text phonemes: %s",
+            len(braced),
+            braced[0],
+        )
+    return [normalised(text, mode) for text in texts]
+
+
+def cached_symbols(
+    texts: Sequence[str], places: Sequence[str], mode: str, language: str, cache_dir: Path | None
+) -> list[str]:
+    """As `symbols_of`, but espeak-ng runs once for a data set, and not on every rank at every start."""
+    if mode != "phonemes":
+        return symbols_of(texts, places, mode, language)
+
+    def build(folder: Path) -> None:
+        log.info("finding the phonemes of %d texts, once", len(texts))
+        (folder / "phonemes.json").write_text(json.dumps(symbols_of(texts, places, mode, language)))
+
+    key = [digest_source(__name__), espeak.version(), language, texts]
+    return json.loads((cached(cache_dir, "phonemes", key, build) / "phonemes.json").read_text())
+
+
+def sentences_of(symbols: str) -> list[str]:
+    """Cuts a long text where its sentences end, and a very long sentence at a comma or else a space.
+
+    A sentence of under 30 symbols stays with the next, since its full stop may well be an abbreviation's.
+    """
+    pieces = [piece.strip() for piece in _SENTENCE.findall(symbols)]
+    return [piece for piece in pieces if any(map(str.isalnum, piece))] or [symbols]
+
+
+def _as_phonemes(text: str, place: str, language: str | None) -> str:
+    """Without a `language`, what stands outside braces is IPA already."""
+    parts = arpabet.IN_BRACES.split(text)
+    parts[1::2] = [arpabet.as_ipa(symbols, place) for symbols in parts[1::2]]
+    if language:
+        if any(re.search("[\u02c8\u02cc\u02d0]", words) for words in parts[::2]):
+            raise InputError(f"{place}: {text!r} is written in IPA, which needs --text ipa")
+        parts[::2] = [_pronounced(words, language) for words in parts[::2]]
+    # Apart from its accents, a vowel is the same symbol with any of them.
+    return " ".join(unicodedata.normalize("NFD", "".join(parts)).split())
+
+
+def _pronounced(text: str, language: str) -> str:
+    espeak.check_language(language)
+    # Control characters and double brackets would be commands to espeak-ng.
+    text = re.sub(r"[\x00-\x1f]", " ", unicodedata.normalize("NFC", text)).translate(_MARKS)
+    if language.lower().partition("-")[0] == "en":
+        text = _in_english_words(text)
+    parts = _PUNCTUATION.split(text)
+    parts[::2] = [
+        re.sub(r"\S(.*\S)?", lambda words: espeak.phonemes_of(words[0], language), part)
+        for part in parts[::2]
+    ]
+    return "".join(parts)
+
+
+def _in_english_words(text: str) -> str:
+    """espeak-ng reads $5 as "dollar five", but it knows from the capitals that US is not "us"."""
+    capitals = set() if text.isupper() else set(re.findall(r"\b[A-Z]{2,}\b", text))
+    return re.sub(
+        r"\w+", lambda word: word[0].upper() if word[0].upper() in capitals else word[0], english.spoken(text)
+    )

@@ -1,0 +1,101 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.runtime.errors import InputError
+from recipes.tacotron2 import espeak
+from recipes.tacotron2.text import cached_symbols, sentences_of, symbols_of
+from support import needs_espeak
+
+
+def read(text, mode="phonemes", language="en-us"):
+    return symbols_of([text], ["line 1"], mode, language)[0]
+
+
+@pytest.fixture
+def without_espeak(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    espeak.version.cache_clear()
+    espeak.check_language.cache_clear()
+
+
+@needs_espeak
+@pytest.mark.parametrize(
+    ("language", "written", "spoken"),
+    [
+        ("en-us", 'Hello, "cat" (yes)!', 'həlˈoʊ, "kˈæt" (jˈɛs)!'),
+        ("en-us", "Mr. Smith: $5.", "mˈɪstɚ smˈɪθ: fˈaɪv dˈɑːlɚz."),
+        ("en-us", "the US", "ðə jˌuːˈɛs"),
+        ("en-us", "THE CAT", "ðə kˈæt"),
+        ("en-us", "cat {D AO1 G}s—no", "kˈæt dˈɔːɡˈɛs - nˈoʊ"),
+        ("en-us", "--help", "--hˈɛlp"),
+        ("es", "¿Sí, 3,5?", '"sˈi, tɾˈes koma θˈinko?'),
+    ],
+)
+def test_words_become_phonemes_and_punctuation_stays(language, written, spoken):
+    assert read(written, language=language) == spoken
+
+
+@needs_espeak
+def test_espeaks_own_markup_is_neither_obeyed_nor_passed_on():
+    assert "həlˈoʊ" not in read("[[h@l'oU]]")
+    assert read("\x0150S cat") == read("50S cat")
+    assert "(" not in read("le weekend", language="fr")
+
+
+@needs_espeak
+def test_arpabet_gives_what_espeak_gives():
+    braced = "{HH AH0 L OW1} {JH AH1 JH} {TH IH1 NG} {CH OY1 S} {M EH1 ZH ER0} {HH AE1 P IY0}"
+    assert read(braced) == read("hello, judge, thing, choice, measure, happy").replace(",", "")
+
+
+@needs_espeak
+@pytest.mark.parametrize(
+    ("text", "language", "message"),
+    [
+        ("cat", "en-usa", "no 'en-usa'. It has en, .*en-us"),
+        ("cat", "../en", "espeak-ng --voices"),
+        ("həlˈoʊ", "en-us", "line 1: .* needs --text ipa"),
+        ("{HH AH7}", "en-us", "line 1: 'AH7' in {HH AH7} is no symbol"),
+    ],
+)
+def test_refusals(text, language, message):
+    with pytest.raises(InputError, match=message):
+        read(text, language=language)
+
+
+@needs_espeak
+def test_phonemes_are_cached_for_each_language(tmp_path, monkeypatch):
+    first = cached_symbols(["pain"], ["line 1"], "phonemes", "en-us", tmp_path)
+    assert first != cached_symbols(["pain"], ["line 1"], "phonemes", "fr", tmp_path)
+    monkeypatch.delattr(espeak, "phonemes_of")
+    assert cached_symbols(["pain"], ["line 1"], "phonemes", "en-us", tmp_path) == first == ["pˈeɪn"]
+
+
+def test_ipa_and_arpabet_need_no_espeak_and_words_say_how_to_get_it(without_espeak):
+    assert read("ʃˈã  {K AE1 T}.", "ipa") == "ʃˈa\u0303 kˈæt."
+    with pytest.raises(InputError, match="apt install espeak-ng"):
+        read("cat")
+
+
+def test_arpabet_among_letters_gets_a_warning(caplog):
+    read("{HH AH0}", "english")
+    assert "read as letters without --text phonemes: line 1" in caplog.text
+
+
+def test_long_text_is_cut_at_sentences_and_short_ones_stay_together():
+    sentences = [
+        'j. edgar said "this is the first sentence."',
+        "no. and is this one the second, or not?",
+        "yes",
+    ]
+    assert sentences_of(" ".join(sentences)) == sentences
+    assert sentences_of("猫" * 40 + "。" + "犬" * 5) == ["猫" * 40 + "。", "犬" * 5]
+    assert sentences_of("a " * 100 + "b, " + "c " * 100 + "d") == ["a " * 100 + "b,", "c " * 100 + "d"]
+
+
+@given(st.lists(st.sampled_from(["a", "bc" * 90, " ", ". ", ",", "?", '"', "。"]), max_size=30).map("".join))
+def test_cutting_loses_no_letter(text):
+    pieces = sentences_of(text)
+    assert [*filter(str.isalpha, "".join(pieces))] == [*filter(str.isalpha, text)]
+    assert max(map(len, pieces)) <= 303
