@@ -12,7 +12,7 @@ from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 TextMode = Literal["english", "plain", "phonemes", "ipa"]
-_OF_ATTENTION = ("frames_per_step", "guided_attention", "cuda_graphs")
+_OF_ATTENTION = ("frames_per_step", "guided_attention", "postnet", "cuda_graphs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Layout(_Part):
     dropout: Fraction = 0.5
     """The dropout rate in the encoder and the post-net. The pre-net's is always a half."""
     blocks: Count = 4
-    """With --decoder durations: the depth of the encoder, and of the decoder."""
+    """The depth of the duration model's encoder and of its decoder, or of --postnet text."""
 
     guide: Literal["diagonal", "alignment"] = "diagonal"
     """What --guided-attention pulls towards: an even pace, or the durations that the model finds in each
@@ -68,6 +68,8 @@ class Layout(_Part):
     """How many filters look at the earlier attention weights."""
     prenet_width: Count = 256
     """The size of the pre-net's two layers."""
+    postnet: Literal["frames", "text"] = "frames"
+    """What the final frames are made from: the decoder's rough ones as in the paper, or the attended text."""
     postnet_width: Count = 512
     """The channels of the post-net's convolutions."""
     frames_per_step: Count = 1
@@ -211,6 +213,31 @@ def laptop() -> Config:
     )
 
 
+def guided() -> Config:
+    """The attention decoder at its best on a CPU: phonemes, a true alignment, and a post-net on the text."""
+    return replace(
+        laptop(),
+        text="phonemes",
+        attention_width=32,
+        prenet_width=32,
+        decoder_width=128,
+        postnet="text",
+        postnet_width=128,
+        frames_per_step=3,
+        guide="alignment",
+        guided_attention=0.3,
+        optimizer="muon",
+        lr=5e-3,
+        weight_decay=0.05,
+        betas=(0.9, 0.98),
+        warmup=0.02,
+        epochs=None,
+        max_steps=2000,
+        global_batch=12,
+        metric="distance",
+    )
+
+
 def quick() -> Config:
     """The least time to a good voice: phonemes and durations, in a model small enough for a CPU."""
     return Config(
@@ -224,10 +251,10 @@ def quick() -> Config:
         weight_decay=0.05,
         betas=(0.9, 0.98),
         warmup=0.02,
-        max_steps=6000,
-        global_batch=16,
+        max_steps=2400,
+        global_batch=12,
         group_by_length=True,
-        eval_every=500,
+        eval_every=400,
         metric="distance",
     )
 
@@ -247,5 +274,8 @@ def large() -> Config:
 
 
 RECIPE = Recipe(
-    {"paper": paper, "laptop": laptop, "quick": quick, "large": large}, "paper", EvalConfig, PredictConfig
+    {preset.__name__: preset for preset in (paper, laptop, guided, quick, large)},
+    "paper",
+    EvalConfig,
+    PredictConfig,
 )

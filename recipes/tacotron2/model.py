@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from recipes.tacotron2.alignment import Aligner, Alignment
 from recipes.tacotron2.card import FIRST_LETTER, PAD, Card
+from recipes.tacotron2.config import Layout
 from recipes.tacotron2.data import Batch
 from recipes.tacotron2.decoder import Decoder
 from recipes.tacotron2.layers import Convolutions, Encoder
+from recipes.tacotron2.text_postnet import TextPostnet
 from recipes.tacotron2.voice import CENTRE, SPREAD, Utterance, Voice, within
 
 
@@ -32,10 +34,9 @@ class Tacotron2(Voice):
         self.encoder = Encoder(FIRST_LETTER + len(card.alphabet), layout.encoder_width, layout.dropout)
         self.speakers = nn.Embedding(len(card.speakers), layout.encoder_width)
         self.decoder = Decoder(layout, bands)
-        widths = [bands, *[layout.postnet_width] * 4, bands]
-        self.postnet = Convolutions(widths, nn.Tanh(), layout.dropout, ends_linear=True)
-        # The post-net starts as no correction.
-        nn.init.zeros_(self.postnet.norms[-1].get_parameter("weight"))
+        self.postnet = (
+            TextPostnet(layout, bands) if layout.postnet == "text" else _paper_postnet(layout, bands)
+        )
         nn.init.normal_(self.speakers.weight, std=0.3)
         self.aligner = Aligner(card) if layout.guide == "alignment" else None
 
@@ -43,7 +44,9 @@ class Tacotron2(Voice):
         memory, is_letter, mels = self._encode(batch), batch.letters != PAD, (batch.mels - CENTRE) / SPREAD
         rough, stops, attention = self.decoder(memory, is_letter, mels)
         alignment = self.aligner(memory, batch.letters, mels, batch.frames) if self.aligner else None
-        return Prediction(*self._refined(rough, batch.frames), stops.float(), attention, alignment)
+        return Prediction(
+            *self._refined(rough, batch.frames, attention, memory), stops.float(), attention, alignment
+        )
 
     def speak(self, batch: Batch, max_seconds: float | None = None) -> list[Utterance]:
         rate, letters = self.card.layout.frames_per_step, (batch.letters != PAD).sum(1)
@@ -52,10 +55,12 @@ class Tacotron2(Voice):
             most_frames = torch.full_like(
                 most_frames, math.ceil(max_seconds * self.card.audio.frames_per_second)
             )
+        memory = self._encode(batch)
         rough, attention, steps, stopped = self.decoder.generate(
-            self._encode(batch), batch.letters != PAD, (most_frames / rate).ceil().long()
+            memory, batch.letters != PAD, (most_frames / rate).ceil().long()
         )
-        mels, weights = self._refined(rough, steps * rate)[1].numpy(force=True), attention.numpy(force=True)
+        mels = self._refined(rough, steps * rate, attention, memory)[1].numpy(force=True)
+        weights = attention.numpy(force=True)
         rows = enumerate(zip(steps.tolist(), letters.tolist(), stopped.tolist(), strict=True))
         return [
             Utterance(mels[i, : n * rate], weights[i, :n, :length], ended) for i, (n, length, ended) in rows
@@ -64,6 +69,21 @@ class Tacotron2(Voice):
     def _encode(self, batch: Batch) -> Tensor:
         return self.encoder(batch.letters, batch.letters != PAD) + self.speakers(batch.speakers)[:, None]
 
-    def _refined(self, rough: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
-        fine = rough + self.postnet(rough, within(frames, rough.shape[1]))
+    def _refined(
+        self, rough: Tensor, frames: Tensor, attention: Tensor, memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        is_frame = within(frames, rough.shape[1])
+        if isinstance(self.postnet, TextPostnet):
+            fine = self.postnet(attention @ memory, is_frame)
+        else:
+            fine = rough + self.postnet(rough, is_frame)
         return rough.float() * SPREAD + CENTRE, fine.float() * SPREAD + CENTRE
+
+
+def _paper_postnet(layout: Layout, bands: int) -> Convolutions:
+    postnet = Convolutions(
+        [bands, *[layout.postnet_width] * 4, bands], nn.Tanh(), layout.dropout, ends_linear=True
+    )
+    # It starts as no correction.
+    nn.init.zeros_(postnet.norms[-1].get_parameter("weight"))
+    return postnet

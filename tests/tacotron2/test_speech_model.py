@@ -86,9 +86,12 @@ def test_generating_is_training_on_its_own_frames():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_more_padding_changes_no_loss(training):
-    model, batch = Tacotron2(CARD).train(training), collate(some_rows())
-    nn.init.ones_(model.postnet.norms[-1].weight)
+@pytest.mark.parametrize("postnet", ["frames", "text"])
+def test_more_padding_changes_no_loss(training, postnet):
+    model = Tacotron2(replace(CARD, layout=replace(CARD.layout, postnet=postnet))).train(training)
+    batch = collate(some_rows())
+    # A new post-net gives zeros, whatever it is shown.
+    nn.init.ones_((model.postnet.spectrum if postnet == "text" else model.postnet.norms[-1]).weight)
     padded = batch._replace(
         letters=functional.pad(batch.letters, (0, 6)), mels=functional.pad(batch.mels, (0, 0, 0, 11), value=7)
     )
@@ -99,6 +102,16 @@ def test_more_padding_changes_no_loss(training):
         "stop": 10,
         "attention": 10,
     }
+
+
+def test_the_text_postnet_sees_frames_only_through_the_attention():
+    model, batch = Tacotron2(replace(CARD, layout=replace(CARD.layout, postnet="text"))), collate(some_rows())
+    nn.init.normal_(model.postnet.spectrum.weight)
+    louder = batch._replace(mels=batch.mels + 1)
+    assert not torch.equal(model(batch).mels, model(louder).mels)
+    nn.init.zeros_(model.decoder.query.weight)
+    assert torch.equal(model(batch).mels, model(louder).mels)
+    assert not torch.equal(model(batch).rough, model(louder).rough)
 
 
 def test_each_row_has_one_stop_target_which_weighs_more():

@@ -224,7 +224,10 @@ def test_a_voice_of_phonemes_shows_them_and_reads_new_text_in_its_language(data,
     assert spoken(run, tmp_path, f"{text}|bo")[0]["seconds"] > 0 and "not in the alphabet" not in caplog.text
 
 
-@pytest.mark.parametrize("model", [SMALL, SMALL_QUICK], ids=["attention", "durations"])
+GUIDED = [*SMALL, "--preset", "guided", "--text", "plain", "--blocks", 1]
+
+
+@pytest.mark.parametrize("model", [SMALL, GUIDED, SMALL_QUICK], ids=["attention", "guided", "durations"])
 def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(model, data, tmp_path):
     flags = [*model, *EXACT, "--data", data, "--max-tokens", 150, "--epochs", 2]
     one, other = tmp_path / "one", tmp_path / "other"
@@ -234,7 +237,7 @@ def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(model, data, tmp
     assert weights_hash(other) == weights_hash(one) and results(other) == results(one)
 
 
-@pytest.mark.parametrize("model", [SMALL, SMALL_QUICK], ids=["attention", "durations"])
+@pytest.mark.parametrize("model", [SMALL, GUIDED, SMALL_QUICK], ids=["attention", "guided", "durations"])
 def test_bf16_gives_nearly_the_same_loss(model, data, tmp_path):
     for precision in ("fp32", "bf16"):
         flags = ["--data", data, "--out", tmp_path / precision, "--max-steps", 2, "--precision", precision]
