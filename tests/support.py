@@ -242,6 +242,12 @@ def train_recipe(recipe, flags, world=None):
     return True
 
 
+def exact_hash(recipe, flags, out):
+    """Of the weights after two exact steps, which see every row of a small set."""
+    train_recipe(recipe, [*flags, "--exact", "--micro-batches", 1, "--max-steps", 2, "--out", out])
+    return weights_hash(out)
+
+
 def run_command(recipe, flags, world=None, hardware=None):
     """Like `train_recipe`, but as the command does it: with the defaults of a `hardware` or a stored run."""
     from common.cli import calling

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 
@@ -39,25 +39,30 @@ def _lack_of_room(error: Exception) -> str | None:
 
 def write_text(path: Path, text: str) -> None:
     """Replaces a file atomically, in UTF-8, and creates its folder if need be."""
+    with new_file(path) as file:
+        file.write(text)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[TextIO]:
+    """As `write_text`, for a text that comes in pieces."""
     with writing(path):
-        _write_text(path, text)
-
-
-def _write_text(path: Path, text: str) -> None:
-    if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must stay one.
-        path.write_text(text, encoding="utf-8", newline="")
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = _beside(path, "partial")
-    try:
-        # A rename is atomic, but only data that was flushed before it is sure to survive a power cut.
-        partial.write_text(text, encoding="utf-8", newline="")
-        _flush(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    _flush(path.parent)
+        if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must stay one.
+            with path.open("w", encoding="utf-8", newline="") as file:
+                yield file
+            return
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = _beside(path, "partial")
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                yield file
+            # A rename is atomic, but only data that was flushed before it is sure to survive a power cut.
+            _flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        _flush(path.parent)
 
 
 def json_line(value: Any) -> str:

@@ -12,6 +12,7 @@ from common.data import build_once
 from common.files.atomic import writing
 from common.files.digest import digest_value
 from common.runtime.errors import DiskFull, InputError
+from common.runtime.waiting import working
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,10 @@ def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], 
             build(empty)
         finally:
             logging.getLogger().removeHandler(heard)
-        (empty / _WARNINGS).write_text(json.dumps([record.getMessage() for record in heard.buffer]))
+        (empty / _WARNINGS).write_text(json.dumps(list(dict.fromkeys(r.getMessage() for r in heard.buffer))))
 
     try:
-        with writing(folder):
+        with writing(folder), working(f"preparing {folder.name}"):
             build_once(folder, build_and_keep_warnings)
     except OSError as error:
         if built_here or isinstance(error, DiskFull):

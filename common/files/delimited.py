@@ -4,26 +4,50 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
-from common.files.quoting import Row, allow_long_cells, is_quoted_table, literal_rows, quoted_rows
+from common.files.quoting import Row, allow_long_cells, is_quoted, quoted_rows
+from common.files.text import split_lines
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 2**20
 
 
+class DelimitedRows:
+    """The rows of a text, blank ones too. Each iteration goes through `lines` anew."""
+
+    def __init__(self, lines: Iterable[str], path: Path, usual: str) -> None:
+        """The delimiter is `usual`, unless another fits the file better."""
+        self._lines, self._path, sample = lines, path, io.StringIO()
+        for line in lines:
+            sample.write(f"{line}\n")
+            if sample.tell() > _SAMPLE_CHARACTERS:
+                break
+        text = sample.getvalue()
+        self._declared = re.match(r'"?sep=(.)"?\n', text)  # Excel's way to state the delimiter.
+        if self._declared:
+            self.delimiter = self._declared[1]
+        else:
+            self.delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, usual))
+        self._has_quoting = self.delimiter != "\t" or is_quoted(lines, "\t")
+
+    def __iter__(self) -> Iterator[Row]:
+        lines = iter(self._lines)
+        if self._declared:
+            # An empty line takes its place, so that line numbers hold.
+            lines = chain([""], islice(lines, 1, None))
+        if self._has_quoting:
+            return quoted_rows(lines, self.delimiter, self._path)
+        return (Row(number, line.split("\t") if line else []) for number, line in enumerate(lines, 1))
+
+
 def split_rows(text: str, path: Path, usual: str) -> tuple[list[Row], str]:
-    """The rows that aren't blank, and the delimiter: `usual`, unless another fits the file better."""
-    if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to state the delimiter.
-        delimiter = declared[1]
-        text = text[declared.end() - 1 :]  # The line end stays, so that line numbers hold.
-    else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, usual))
-    if delimiter == "\t" and not is_quoted_table(text, path):
-        return list(literal_rows(text)), delimiter
-    return list(quoted_rows(text, delimiter, path)), delimiter
+    """The `DelimitedRows` of a text in memory that aren't blank, and the delimiter."""
+    rows = DelimitedRows(split_lines(text), path, usual)
+    return [row for row in rows if "".join(row.cells).strip()], rows.delimiter
 
 
 def _fit(text: str, delimiter: str, usual: str) -> float:

@@ -9,6 +9,7 @@ from common.data import one_at_a_time
 from common.files.atomic import writing
 from common.files.cache import cache_folder
 from common.runtime.errors import DiskFull, InputError
+from common.runtime.waiting import working
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ def downloaded(cache_dir: Path | None, name: str, load: Callable[[Path], T], by_
     """`load` fetches into a folder what isn't there yet. `by_hand` names the files, and where they go."""
     folder = cache_folder(cache_dir) / "downloads" / name
     try:
-        with writing(folder), one_at_a_time(folder):
+        with writing(folder), working(f"fetching {name}"), one_at_a_time(folder):
             return load(folder)
     except DiskFull:
         raise

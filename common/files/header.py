@@ -13,7 +13,8 @@ Header = Literal["auto", "yes", "no"]
 
 TITLE_ROWS = 10
 """How far down a header is looked for."""
-_SAMPLE_ROWS = 20_000
+SAMPLE_ROWS = 20_000
+"""How many rows a header is compared with."""
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
@@ -58,7 +59,7 @@ def find_header(
     """
     if header == "no":
         return None
-    sample = [[cell.strip() for cell in row.cells] for row in rows[:_SAMPLE_ROWS]]
+    sample = [[cell.strip() for cell in row.cells] for row in rows[:SAMPLE_ROWS]]
     titles = count_titles(sample, width)
     if header == "yes":
         return titles

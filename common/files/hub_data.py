@@ -1,31 +1,41 @@
-"""`--data hf:OWNER/NAME[:CONFIG]`: a public text set, through the `datasets` library."""
+"""`--data hf:OWNER/NAME[:CONFIG]`: a public set, through the `datasets` library."""
 
 import json
 import re
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from common.data import build_once
 from common.files.digest import digest_value
 from common.files.downloads import downloaded
 from common.runtime.errors import InputError
 
+WriteSplit = Callable[[Path, str, Any], None]
+"""Given a folder, a split's name and its `datasets.Dataset`."""
 
-def on_disk(data: Path, cache_dir: Path | None) -> Path:
-    """A named set as a folder with a JSON Lines file for each split. Any other path stays as it is."""
+
+def on_disk(
+    data: Path, cache_dir: Path | None, write: WriteSplit | None = None, name: str = "splits"
+) -> Path:
+    """A named set as a folder with a JSON Lines file for each split. Any other path stays as it is.
+
+    A recipe that needs another layout gives a way to `write` it, and a `name` for its folder.
+    """
     named = re.fullmatch("hf:([^:]+)(?::([^:]+))?", str(data))
     if not named or data.exists():
         return data
     label = "-".join(re.findall(r"\w+", str(data))[-4:]) + "-" + digest_value(str(data))[:8]
-    by_hand = "it with `samestep prepare` and the same --data, and copy the folder `splits` that this makes"
-    write = partial(_write_splits, named[1], named[2])
-    return downloaded(cache_dir, label, lambda root: build_once(root / "splits", write), by_hand)
+    by_hand = f"it with `samestep prepare` and the same --data, and copy the folder `{name}` that this makes"
+    fetch = partial(_write_splits, named[1], named[2], write or _write_json_lines)
+    return downloaded(cache_dir, label, lambda root: build_once(root / name, fetch), by_hand)
 
 
-def _write_splits(name: str, config: str | None, folder: Path) -> None:
+def _write_splits(name: str, config: str | None, write: WriteSplit, folder: Path) -> None:
     try:
-        from datasets import ClassLabel, exceptions, load_dataset
+        from datasets import exceptions, load_dataset
     except ImportError:
         raise InputError(f"hf:{name} needs the datasets library: pip install 'datasets>=4'") from None
     try:
@@ -33,9 +43,15 @@ def _write_splits(name: str, config: str | None, folder: Path) -> None:
     except (ValueError, exceptions.DatasetsError) as error:
         raise InputError(f"can't load hf:{name}: {error}\nThe form is hf:OWNER/NAME[:CONFIG].") from None
     for split, rows in splits.items():
-        labels = [column for column, kind in rows.features.items() if isinstance(kind, ClassLabel)]
-        with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
-            for row in rows:
-                unlabelled = {column: None for column in labels if row[column] == -1}
-                file.write(json.dumps(row | unlabelled, ensure_ascii=False, default=str) + "\n")
+        write(folder, str(split), rows)
     shutil.rmtree(folder / "raw", ignore_errors=True)
+
+
+def _write_json_lines(folder: Path, split: str, rows: Any) -> None:
+    from datasets import ClassLabel
+
+    labels = [column for column, kind in rows.features.items() if isinstance(kind, ClassLabel)]
+    with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+        for row in rows:
+            unlabelled = {column: None for column in labels if row[column] == -1}
+            file.write(json.dumps(row | unlabelled, ensure_ascii=False, default=str) + "\n")

@@ -10,6 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from common.files.digest import digest_files
 from common.runtime.errors import Ending, InputError
+from common.runtime.waiting import working
 
 # Each rank would print a table of the weights that a new head lacks.
 transformers.logging.set_verbosity_error()
@@ -56,7 +57,8 @@ def identity(source: str | Path) -> str:
 @contextmanager
 def loading(source: str | Path, hint: str) -> Iterator[None]:
     try:
-        yield
+        with working(f"loading {source}"):
+            yield
     except (Ending, MemoryError):
         raise
     except Exception as error:  # tokenizers raises no narrower kind.

@@ -1,25 +1,23 @@
 """Decides whether the double quotes in a tab- or bar-separated file are CSV syntax or part of the text.
 
 Corpora such as GLUE and LJSpeech never quote a cell, and a CSV parser would merge their rows at each stray
-quote. Spreadsheets and pandas do quote. The file doesn't say which wrote it, so there are two tests:
-
-- `is_quoted_table` weighs both readings of a table in memory, and takes the one whose rows fit better.
-- `is_quoted_corpus` streams, and asks for proof, because running text is full of quotations.
+quote. Spreadsheets and pandas do quote. The file doesn't say which wrote it, and running text is full of
+quotations. So there is one rule for all recipes: quotes are text, unless the whole file proves otherwise.
 """
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from common.files.text import split_lines
 from common.runtime.errors import InputError
 
 # For every parser here. The csv module's own limit is 131,072 characters, which one document can exceed.
 _MAX_CELL = 2**24
+# In a smaller table, a column may hold nothing but quotations by chance.
+_ROWS_FOR_PROOF = 3
 
 
 class Row(NamedTuple):
@@ -36,27 +34,23 @@ def allow_long_cells() -> None:
 
 def usual_width(rows: list[Row]) -> int:
     """The most common number of cells. In a tie, a single cell loses, since it may be a title."""
-    counts = Counter(len(row.cells) for row in rows)
+    return commonest_width(Counter(len(row.cells) for row in rows))
+
+
+def commonest_width(counts: Counter[int]) -> int:
+    """As `usual_width`, from the number of rows that have each width."""
     return max(counts, key=lambda width: (counts[width], width > 1))
 
 
-def literal_rows(text: str) -> Iterator[Row]:
-    """The rows of a TSV text that aren't blank, with quotes as ordinary characters."""
-    for number, line in enumerate(split_lines(text), 1):
-        if line.strip():
-            yield Row(number, line.split("\t"))
-
-
-def quoted_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
-    """The rows of a text that aren't blank, by CSV's rules."""
+def quoted_rows(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Row]:
+    """The rows of a text by CSV's rules. An empty line has no cells."""
     allow_long_cells()
-    lines = io.StringIO(text, newline="\n")
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    ended = (f"{line}\n" for line in lines)
+    reader = csv.reader(ended, delimiter=delimiter, strict=True, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield Row(line, cells)
+            yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -81,32 +75,43 @@ def quoted_records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, 
         written.clear()
 
 
-def is_quoted_table(text: str, path: Path) -> bool:
-    """Whether a TSV text is better read by CSV's rules than with literal quotes."""
-    valid_cell = r'(?:"(?:[^"]++|"")*+"|[^"\t\n]*+)'
-    if '"' not in text or not re.fullmatch(rf"{valid_cell}(?:[\t\n]{valid_cell})*+", text):
+def is_quoted(lines: Iterable[str], delimiter: str) -> bool:
+    """Whether a file's quotes are CSV's. `lines` is iterated over several times."""
+    if not any(line.startswith('"') or f'{delimiter}"' in line for line in lines):
         return False
-    literal = list(literal_rows(text))
-    quoted = list(quoted_rows(text, "\t", path))
-    first = literal[0].cells
-    if len(first) > 1 and all(re.fullmatch('".*"', cell) for cell in first):
-        return True
-
-    width = usual_width(quoted or literal)
-    literal_misfits = sum(len(row.cells) != width for row in literal)
-    quoted_misfits = sum(len(row.cells) != width for row in quoted)
-    if literal_misfits != quoted_misfits:
-        return quoted_misfits < literal_misfits
-    if len(literal) != len(quoted):
-        # Every line is a whole row, so two stray quotes have paired up across lines.
-        return width == 1
-    # Both readings fit. A spreadsheet quotes every text, or only the cells that need it.
-    enclosed = [[cell for cell in row.cells if cell.startswith('"')] for row in literal]
-    all_need_it = all(re.search('[",;]', cell[1:-1]) for cells in enclosed for cell in cells)
-    return all_need_it or all(enclosed[1:])
+    try:
+        return _follows_one_rule(lines, delimiter) or _quotes_are_needed(lines, delimiter)
+    except csv.Error:
+        return False
 
 
-def is_quoted_corpus(lines: Iterable[str], delimiter: str) -> bool:
+def _quotes_are_needed(lines: Iterable[str], delimiter: str) -> bool:
+    """Whether all is valid CSV, and some cell can't do without quotes or a column has them throughout."""
+    cell = re.compile(rf'("(?:[^"]++|"")*+"|[^"\n{delimiter}]*+)[\n{delimiter}]')
+    valid_row = re.compile(f"(?:{cell.pattern})++")
+    always_quoted: set[int] | None = None
+    rows, width, is_needed = 0, 0, False
+    for _, cells, written in quoted_records(lines, delimiter):
+        width = width or max(2, len(cells))
+        if not valid_row.fullmatch(written) or _are_strays(written, delimiter, width):
+            return False
+        is_needed |= len(cells) > 1 and any(re.search(f'["\n{delimiter}]', text) for text in cells)
+        # A title and the header may be written in another way than the rows.
+        if len(cells) > 1 and "".join(cells).strip() and (rows := rows + 1) > 1:
+            quoted = {column for column, text in enumerate(cell.findall(written)) if text.startswith('"')}
+            always_quoted = quoted if always_quoted is None else always_quoted & quoted
+    return is_needed or (bool(always_quoted) and rows >= _ROWS_FOR_PROOF)
+
+
+def _are_strays(written: str, delimiter: str, width: int) -> bool:
+    """If each line of a record has the cells of a whole row, two stray quotes have paired up across them."""
+    spanned = written.split("\n")[:-1]
+    if len(spanned) == 1 or (written[0] == written[-2] == '"' and f'"{delimiter}"' in written):
+        return False
+    return all(line.count(delimiter) == width - 1 for line in spanned)
+
+
+def _follows_one_rule(lines: Iterable[str], delimiter: str) -> bool:
     """Whether a CSV writer with one consistent rule for quoting would have written exactly these lines."""
     # A rule is a pattern that finds the cells to quote. Some writers also quote for a comma or semicolon.
     always = ""
@@ -116,22 +121,15 @@ def is_quoted_corpus(lines: Iterable[str], delimiter: str) -> bool:
     quoted_marks: set[str] = set()
     plain_marks: set[str] = set()
     width = 0
-    try:
-        for _, cells, written in quoted_records(lines, delimiter):
-            has_quote = '"' in written
-            if has_quote or (always in rules and written.strip()):
-                rules = [rule for rule in rules if written in _as_written(cells, delimiter, rule)]
-                some_need_quotes |= any(re.search(minimal, cell) for cell in cells)
-            if not rules:
-                return False
-            (quoted_marks if has_quote else plain_marks).update(re.findall("[,;]", written))
-            # If each line has the cells of a whole row, two stray quotes have paired up across them.
-            width = width or max(2, len(cells))
-            spanned = written.split("\n")[:-1]
-            if len(spanned) > 1 and all(line.count(delimiter) == width - 1 for line in spanned):
-                return False
-    except csv.Error:
-        return False
+    for _, cells, written in quoted_records(lines, delimiter):
+        has_quote = '"' in written
+        if has_quote or (always in rules and written.strip()):
+            rules = [rule for rule in rules if written in _as_written(cells, delimiter, rule)]
+            some_need_quotes |= any(re.search(minimal, cell) for cell in cells)
+        width = width or max(2, len(cells))
+        if not rules or _are_strays(written, delimiter, width):
+            return False
+        (quoted_marks if has_quote else plain_marks).update(re.findall("[,;]", written))
     # Quotes around commas and semicolons prove a writer only if no unquoted row has those marks.
     quotes_for_marks = rules[0] != minimal and not quoted_marks & plain_marks
     return always in rules or some_need_quotes or quotes_for_marks

@@ -1,24 +1,50 @@
 """Predictions as a file of the kind that its name asks for."""
 
 import csv
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from common.files.atomic import write_json_lines, write_text
+from common.files.atomic import json_line, new_file, writing
+from common.files.header import is_number
+
+Rows = Sequence[Mapping[str, Any]]
 
 
-def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_rows(path: Path, rows: Rows) -> None:
     """CSV or TSV, where a list becomes `a|b`; under any other name, JSON Lines."""
+    with rows_file(path) as add:
+        add(rows)
+
+
+@contextmanager
+def rows_file(path: Path, as_text: bool = False) -> Iterator[Callable[[Rows], None]]:
+    """As `write_rows`, with a function that adds some at a time. `as_text` writes a prediction a line."""
     delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
-    if delimiter is None:
-        write_json_lines(path, rows)
-        return
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows(
-        ["|".join(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows
-    )
-    write_text(path, text.getvalue())
+    with new_file(path) as file:
+        table = csv.writer(file, delimiter=delimiter or ",", lineterminator="\n")
+        columns: list[str] = []
+
+        def add(rows: Rows) -> None:
+            with writing(path):
+                if as_text:
+                    file.writelines(f"{row['prediction']}\n" for row in rows)
+                elif not delimiter:
+                    file.writelines(map(json_line, rows))
+                else:
+                    if rows and not columns:
+                        columns.extend(rows[0])
+                        table.writerow(columns)
+                    table.writerows(map(_cell, row.values()) for row in rows)
+
+        yield add
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run a text such as =1+1 as a formula, unless an apostrophe comes first."""
+    if isinstance(value, list):
+        value = "|".join(value)
+    if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) and not is_number(value.strip()):
+        return f"'{value}"
+    return value

@@ -23,3 +23,10 @@ def split_named(word: str, also: Mapping[str, str] | None = None) -> str | None:
         if re.fullmatch(pattern, word):
             return split
     return None
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a name's words stand for, as in trainLabels.csv or imagenet1k-validation-0.tar."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    splits = {split_named(word.lower(), {"test": "testing"}) for word in words} - {None}
+    return splits.pop() if len(splits) == 1 else None

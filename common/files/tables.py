@@ -1,17 +1,24 @@
-"""One reader for CSV, TSV, JSON Lines and Parquet."""
+"""One reader for CSV, TSV, JSON Lines, Parquet and Excel, which streams a table or holds it in memory."""
 
-import json
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from common.files.delimited import split_rows
-from common.files.header import Header, column_name, find_header
-from common.files.quoting import usual_width
-from common.files.text import read_text, split_lines
+from common.files.delimited import DelimitedRows
+from common.files.header import SAMPLE_ROWS, TITLE_ROWS, Header, column_name, find_header
+from common.files.lines import LONGEST_ROW, Lines
+from common.files.quoting import Row, commonest_width
+from common.files.records import JsonRecords, ParquetRecords
+from common.files.workbooks import Sheet
 from common.runtime.errors import InputError, suggest
+from common.runtime.waiting import counted
 
+ENDINGS = ".csv, .tsv, .jsonl, .parquet or .xlsx"
+"""For messages."""
+_SAMPLED_ROWS, _SAMPLED_CHARACTERS = 2000, 1000
 _FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -19,6 +26,8 @@ _FORMATS = {
     ".ndjson": "json",
     ".json": "json",
     ".parquet": "parquet",
+    ".xlsx": "excel",
+    ".xlsm": "excel",
 }
 
 
@@ -33,7 +42,7 @@ class Table:
     lines: list[int]
     """Where each row starts in the file."""
     unit: str = "line"
-    """What `lines` counts: a line of text, an item of a JSON array, or a row of Parquet."""
+    """What `lines` counts: a line of text, an item of a JSON array, or a row of Parquet or Excel."""
     has_header: bool = True
     delimiter: str | None = None
     misshapen: list[str] = field(default_factory=list)
@@ -60,9 +69,64 @@ class Table:
         return [row[index] for row in self.rows]
 
 
+@dataclass(frozen=True)
+class TableStream:
+    """A table that stays in its file. Each iteration reads it anew."""
+
+    sample: Table
+    """Its columns, with a few thousand rows from all over it. Their long texts are cut short."""
+    _read: Callable[[], Iterator[tuple[int, list[Any] | str]]]
+
+    def __iter__(self) -> Iterator[tuple[int, list[Any] | str]]:
+        """Each row's line, and its cells or else a message that it has the wrong number of them."""
+        return counted(self._read(), f"reading {self.sample.path.name}")
+
+    def rows(self) -> Iterator[tuple[int, list[Any]]]:
+        """Each row's line and cells. A wrong number of them is an error."""
+        for line, cells in self:
+            if isinstance(cells, str):
+                raise InputError(cells)
+            yield line, cells
+
+
 def table_format(path: Path) -> str | None:
-    """What a file's name says that it is: "csv", "tsv", "json", "parquet" or None."""
+    """What a file's name says that it is: "csv", "tsv", "json", "parquet", "excel" or None."""
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def open_table(
+    path: Path,
+    known_columns: Collection[str] = (),
+    header: Header = "auto",
+    encoding: str | None = None,
+    keep_all: bool = False,
+) -> TableStream:
+    """Finds a table's columns. Its format goes by its name, and text formats may be gzipped.
+
+    Args:
+        path: A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file.
+        known_columns: Names that mark a row of CSV, TSV or Excel as the header.
+        header: Whether such a table has a header, or "auto" to work that out.
+        encoding: That of a text format. None detects it.
+        keep_all: Keep empty rows and those that equal the header, so that predictions line up with the input.
+    """
+    known = {column_name(name) for name in known_columns}
+    match table_format(path):
+        case "parquet":
+            stream = _of_records(path, ParquetRecords(path))
+        case "json":
+            stream = _of_records(path, JsonRecords(path, encoding))
+        case "excel":
+            stream = _of_cells(Table(path, [], [], [], unit="row"), Sheet(path), known, header, keep_all)
+        case "csv" | "tsv" as kind:
+            rows = DelimitedRows(Lines(path, encoding, LONGEST_ROW), path, "," if kind == "csv" else "\t")
+            stream = _of_cells(
+                Table(path, [], [], [], delimiter=rows.delimiter), rows, known, header, keep_all
+            )
+        case _:
+            raise InputError(f"{path} is not named as a table: {ENDINGS}. A text file may end in .gz too.")
+    _fill_sample(stream)
+    return stream
 
 
 def read_table(
@@ -72,104 +136,113 @@ def read_table(
     allow_misshapen: bool = False,
     encoding: str | None = None,
 ) -> Table:
-    """Reads a whole table into memory. Its format goes by its name, and text formats may be gzipped.
+    """Reads a whole table into memory. The arguments are those of `open_table`, and:
 
     Args:
-        path: A .csv, .tsv, .jsonl, .json or .parquet file.
-        known_columns: Names that mark a row of CSV or TSV as the header.
-        header: Whether CSV or TSV has a header, or "auto" to work that out.
         allow_misshapen: List rows with the wrong number of cells in `Table.misshapen`, and don't raise.
-        encoding: That of a text format. None detects it.
     """
-    match table_format(path):
-        case "parquet":
-            table = _read_parquet(path)
-        case "json":
-            table = _read_json(path, encoding)
-        case "csv" | "tsv" as kind:
-            usual_delimiter = "," if kind == "csv" else "\t"
-            table = _read_delimited(path, usual_delimiter, known_columns, header, encoding)
-        case _:
-            raise InputError(
-                f"{path} is not named as a table: .csv, .tsv, .jsonl or .parquet, or one of them .gz"
-            )
-    if table.misshapen and not (allow_misshapen and table.rows):
-        raise InputError(table.misshapen[0])
-    if not table.rows:
-        raise InputError(f"{path} has no rows")
-    return table
-
-
-def _read_delimited(
-    path: Path, usual: str, known: Collection[str], header: Header, encoding: str | None
-) -> Table:
-    rows, delimiter = split_rows(read_text(path, encoding), path, usual)
-    if not rows:
-        raise InputError(f"{path} has no rows")
-    width = usual_width(rows)
-    header_at = find_header(rows, width, {column_name(name) for name in known}, header, path)
-    if header_at is None:
-        names, body = [""] * width, rows
-    else:
-        header_cells = rows[header_at].cells
-        names = [column_name(cell) for cell in header_cells]
-        # Files that were joined with `cat` repeat the header.
-        body = [row for row in rows[header_at + 1 :] if row.cells != header_cells]
-    # Spreadsheets leave empty columns on the right.
-    while (
-        len(names) > 1
-        and not names[-1]
-        and not any("".join(cells[len(names) - 1 :]).strip() for _, cells in body)
-    ):
-        names.pop()
-    columns = [name or str(number) for number, name in enumerate(names, 1)]
-    table = Table(path, columns, [], [], has_header=header_at is not None, delimiter=delimiter)
-    for line, cells in body:
-        if len(cells) < len(columns) or "".join(cells[len(columns) :]).strip():
-            hint = f" A cell that holds {delimiter!r} must be in quotes." if len(cells) > len(columns) else ""
-            table.misshapen.append(f"{path}, line {line}: {len(cells)} cells, not {len(columns)}.{hint}")
+    stream = open_table(path, known_columns, header, encoding)
+    table = replace(stream.sample, rows=[], lines=[], misshapen=[])
+    for line, cells in stream if allow_misshapen else stream.rows():
+        if isinstance(cells, str):
+            table.misshapen.append(cells)
         else:
-            table.rows.append(cells[: len(columns)])
+            table.rows.append(cells)
             table.lines.append(line)
     return table
 
 
-def _read_json(path: Path, encoding: str | None) -> Table:
-    text = read_text(path, encoding)
-    is_array = text.lstrip().startswith("[")
-    records, lines = [], []
-    for number, record in _json_values(text, path, is_array):
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, {'item' if is_array else 'line'} {number}: expected a JSON object")
-        records.append({column_name(name): value for name, value in record.items()})
-        lines.append(number)
-    columns = list(dict.fromkeys(name for record in records for name in record))
-    rows = [[record.get(name) for name in columns] for record in records]
-    return Table(path, columns, rows, lines, unit="item" if is_array else "line")
+def _fill_sample(stream: TableStream) -> None:
+    """Takes every row, then every second one, and so on, so that the size need not be known."""
+    sample, stride, count, fault = stream.sample, 1, 0, ""
+    for line, cells in stream:
+        if isinstance(cells, str):
+            fault = fault or cells
+            continue
+        if count % stride == 0:
+            sample.rows.append(_cut_short(cells))
+            sample.lines.append(line)
+            if len(sample.rows) == 2 * _SAMPLED_ROWS:
+                sample.rows, sample.lines, stride = sample.rows[::2], sample.lines[::2], 2 * stride
+        count += 1
+    if not count:
+        raise InputError(fault or f"{sample.path} has no rows")
 
 
-def _json_values(text: str, path: Path, is_array: bool) -> Iterator[tuple[int, Any]]:
-    number = 1
-    try:
-        if is_array:
-            yield from enumerate(json.loads(text), 1)
-            return
-        for number, line in enumerate(split_lines(text), 1):
-            if line.strip():
-                yield number, json.loads(line.lstrip("\ufeff"))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {number + error.lineno - 1}: not valid JSON ({error.msg})") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}, line {number}: not usable JSON ({error})") from None
+def _cut_short(cells: list[Any]) -> list[Any]:
+    return [cell[:_SAMPLED_CHARACTERS] if isinstance(cell, str | bytes) else cell for cell in cells]
 
 
-def _read_parquet(path: Path) -> Table:
-    import pyarrow.parquet  # Slow to import, and most runs don't need it.
+def _of_records(path: Path, records: JsonRecords | ParquetRecords) -> TableStream:
+    named = lru_cache(column_name)
+    if isinstance(records, ParquetRecords):
+        columns = list(map(named, records.schema.names))
+    else:
+        all_records = counted(records, f"reading {path.name}")
+        columns = list(dict.fromkeys(named(name) for _, record in all_records for name in record))
 
-    try:
-        data = pyarrow.parquet.read_table(path)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not readable as Parquet: {error}") from None
-    rows = [list(row) for row in zip(*(column.to_pylist() for column in data.columns), strict=True)]
-    columns = [column_name(name) for name in data.column_names]
-    return Table(path, columns, rows, lines=list(range(1, len(rows) + 1)), unit="row")
+    def read() -> Iterator[tuple[int, list[Any]]]:
+        for number, record in records:
+            cells = {named(name): value for name, value in record.items()}
+            yield number, [cells.get(name) for name in columns]
+
+    return TableStream(Table(path, columns, [], [], unit=records.unit), read)
+
+
+def _of_cells(
+    table: Table, rows: Iterable[Row], known: set[str], header: Header, keep_all: bool
+) -> TableStream:
+    """Goes through all rows once, to find the header and the columns that are in use."""
+    top: list[Row] = []
+    widths: Counter[int] = Counter()
+    used = 0
+    for line, cells in counted(rows, f"reading {table.path.name}"):
+        if not "".join(cells).strip():
+            continue
+        widths[len(cells)] += 1
+        if len(top) < SAMPLE_ROWS:
+            top.append(Row(line, _cut_short(cells)))
+        if len(cells) > used and len(top) > TITLE_ROWS:
+            used = max(used, _filled_width(cells))
+    if not top:
+        raise InputError(f"{table.path} has no rows")
+
+    # A sheet's rows end where their content does.
+    width = commonest_width(widths) if table.delimiter else max(widths)
+    header_at = find_header(top, width, known, header, table.path)
+    header_row = Row(0, []) if header_at is None else top[header_at]
+    names = [column_name(cell) for cell in header_row.cells] or [""] * width
+    names += [""] * (0 if table.delimiter else width - len(names))
+    used = max([used, 1, *(_filled_width(row.cells) for row in top[header_at or 0 : TITLE_ROWS])])
+    # Spreadsheets leave empty columns on the right.
+    table.columns = [name or str(number) for number, name in enumerate(names[:used], 1)]
+    table.has_header = header_at is not None
+    return TableStream(table, partial(_body, table, rows, header_row, keep_all))
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _body(
+    table: Table, rows: Iterable[Row], header: Row, keep_all: bool
+) -> Iterator[tuple[int, list[str] | str]]:
+    width, empty_lines = len(table.columns), []
+    for line, cells in rows:
+        is_blank = not "".join(cells).strip()
+        # Files that were joined with `cat` repeat the header.
+        if line <= header.line or (not keep_all and (is_blank or cells == header.cells)):
+            continue
+        if not cells:
+            # That is an empty row only where one would look so, and not at the file's end.
+            empty_lines += [line] if width == 1 or not table.delimiter else []
+            continue
+        while empty_lines:
+            yield empty_lines.pop(0), [""] * width
+        if len(cells) == width:
+            yield line, cells
+        elif "".join(cells[width:]).strip() or (len(cells) < width and table.delimiter and not is_blank):
+            hint = f" A cell that holds {table.delimiter!r} must be in quotes." if len(cells) > width else ""
+            yield line, f"{table.path}, line {line}: {len(cells)} cells, not {width}.{hint}"
+        else:
+            yield line, (cells + [""] * width)[:width]

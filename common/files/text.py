@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 
 ENCODING_ADVICE = "Save it as UTF-8, or if it is a data file, name its encoding with --encoding."
 
+# Text shrinks to about a fourth, and hardly ever to a twentieth. A small file can do no harm at any ratio.
+_MOST_INFLATION, _HARMLESS_BYTES = 50, 2**26
+_CHUNK_BYTES = 2**16
+
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedIOBase]:
@@ -31,10 +35,34 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
+def check_inflation(path: Path, inflated: int, packed: int) -> None:
+    """Refuses a small file that would fill the memory once it is decompressed."""
+    if inflated > max(_HARMLESS_BYTES, _MOST_INFLATION * packed):
+        raise InputError(
+            f"{path} inflates to over {_MOST_INFLATION} times its size, which real data does not."
+            " If that is meant, store it without compression."
+        )
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    """The content of a plain or gzipped file, for a reader that has no limit of its own."""
+    with opened(path) as file:
+        inflated = 0
+        while chunk := file.read(_CHUNK_BYTES):
+            inflated += len(chunk)
+            if isinstance(file, gzip.GzipFile) and file.fileobj.seekable():  # type: ignore[union-attr]
+                check_inflation(path, inflated, file.fileobj.tell())  # type: ignore[union-attr]
+            yield chunk
+
+
 def read_bytes(path: Path) -> bytes:
     """The whole content of a plain or gzipped file."""
-    with opened(path) as file:
-        return file.read()
+    return b"".join(read_chunks(path))
+
+
+def leading_text(path: Path) -> str:
+    """The ASCII characters at a file's start, in whatever encoding: enough to tell its format."""
+    return next(read_chunks(path), b"").decode("ascii", "ignore").replace("\0", "")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MOST_CHOICES = 20
+
 
 class Ending(Exception):
     """Ends the command with a message instead of a traceback."""
@@ -57,4 +59,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     if close := get_close_matches(word, choices, n=1):
         return f"Did you mean {close[0]!r}?"
+    if len(choices) > _MOST_CHOICES:
+        return f"There are {len(choices)} choices, such as {', '.join(choices[:5])}."
     return f"The choices are: {', '.join(choices)}."

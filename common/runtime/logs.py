@@ -2,11 +2,13 @@
 
 import io
 import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,7 +20,7 @@ class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.file: Path | None = None
-        self.to_stderr = False
+        self.to_stderr = self.is_main = False
         # What is said while the data is read comes before the run folder does.
         self._unfiled: deque[str] = deque(maxlen=1000)
 
@@ -44,11 +46,22 @@ def start(package: str, is_main: bool) -> None:
     """Shows what `common` and the recipe's package log."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A job's locale may know only ASCII.
+    _handler.is_main = is_main
     _handler.setLevel(logging.INFO if is_main else logging.ERROR)
     for name in {"common", package.partition(".")[0]}:
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO)
         logger.addHandler(_handler)
+
+
+def new_bar(is_main: bool | None = None, **options: Any) -> Any:
+    """A tqdm bar, which is drawn only by rank 0, and only on a terminal."""
+    stream = sys.stderr if _handler.to_stderr else sys.stdout
+    hidden = not ((_handler.is_main if is_main is None else is_main) and stream.isatty())
+    # A container's terminal may report a size of 0, at which tqdm would draw nothing.
+    sized = not hidden and min(os.get_terminal_size(stream.fileno())) > 0
+    size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 100, "nrows": 24}
+    return tqdm(disable=hidden, file=stream, **size, **options)
 
 
 def use_stderr() -> None:

@@ -5,9 +5,19 @@ from common.settings.shared import (
     Machine,
     PackSettings,
     PredictSettings,
+    PredictToFile,
     Recipe,
     Settings,
     flag,
 )
 
-__all__ = ["EvalSettings", "Machine", "PackSettings", "PredictSettings", "Recipe", "Settings", "flag"]
+__all__ = [
+    "EvalSettings",
+    "Machine",
+    "PackSettings",
+    "PredictSettings",
+    "PredictToFile",
+    "Recipe",
+    "Settings",
+    "flag",
+]

@@ -1,5 +1,6 @@
 """The settings that all recipes share. A field's type says whether a resume may change it."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,6 +72,21 @@ class PredictSettings(Machine):
         if self.output.resolve() == self.input.resolve():
             raise InputError(f"--output would overwrite the input, {self.input}")
         check_outside_runs(self.output)
+        above = next(folder for folder in self.output.absolute().parents if folder.exists())
+        if not above.is_dir():
+            raise InputError(f"--output lies in {above}, which is no folder")
+        if not self.output.exists() and not os.access(above, os.W_OK):
+            raise InputError(f"--output lies in {above}, which can't be written to")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictToFile(PredictSettings):
+    """Applies a trained model to new input, and writes one file."""
+
+    def check(self) -> None:
+        super().check()
+        if self.output.is_dir():
+            raise InputError(f"--output takes a file, such as {self.output / 'out.jsonl'}, and not a folder")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from common.training.evaluation import Scores, predict_rows, report_scores
 from common.training.exhibits import Exhibit, Listing, Picture, Sound
 from common.training.loop import train
 from common.training.optimizers import learning_rate, make_optimizer, parameter_groups
+from common.training.predicting import write_predictions
 from common.training.step import Stepper
 from common.training.task import Objective, Task, Validation, WholeStepObjective, choose_metric, seed_weights
 
@@ -26,4 +27,5 @@ __all__ = [
     "report_scores",
     "seed_weights",
     "train",
+    "write_predictions",
 ]

@@ -21,6 +21,7 @@ from common.data.machine import to_device
 from common.data.shares import Collate, Indexable
 from common.files.atomic import write_json, write_json_lines, write_text
 from common.runtime import stopping
+from common.runtime.waiting import working
 from common.settings import Machine
 from common.settings.kinds import by_hardware, is_by_hardware
 from common.training import out_of_memory
@@ -79,7 +80,8 @@ def predict_rows(
         machine = with_workers_that_fit(replace(machine, workers=workers), lambda: next(sample).batch, world)
     mine: dict[int, Any] = {}
     loaded = loader_for(dataset, collate, None, machine, world.device).batches(parts)
-    with torch.no_grad(), evaluating(model), world.pulse.watched(), closing(loaded):
+    waiting = working("predicting", len(parts), "batches")
+    with torch.no_grad(), evaluating(model), world.pulse.watched(), closing(loaded), waiting as work:
         for part, (draws, batch, noise_seed) in zip(parts, loaded, strict=True):
             if stopping.interrupts():
                 break
@@ -94,6 +96,7 @@ def predict_rows(
             ):
                 outputs = list(predict(model, to_device(batch, world.device)))
             mine.update(zip(draws.rows.tolist(), outputs, strict=True))
+            work.done += 1
     merged = {row: output for theirs in world.gather(mine) for row, output in theirs.items()}
     if len(merged) < len(dataset):
         raise stopping.Interrupted

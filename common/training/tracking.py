@@ -2,8 +2,6 @@
 
 import json
 import logging
-import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -72,11 +70,7 @@ class Tracker:
         self._settings, self._reported_at = settings, self._started
         self._world, self._length_unit, self._interval = world, length_unit, _Interval()
         self._has_named_the_input, self._described_speed = False, ""
-        hidden = not (world.is_main and sys.stdout.isatty())
-        # A container's terminal may report a size of 0, at which tqdm would draw nothing.
-        sized = not hidden and min(os.get_terminal_size(sys.stdout.fileno())) > 0
-        size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 100, "nrows": 24}
-        self._bar = tqdm(total=total, initial=done, unit="step", disable=hidden, file=sys.stdout, **size)
+        self._bar = logs.new_bar(world.is_main, total=total, initial=done, unit="step")
 
     def step(
         self, step: int, rows: int, seconds: float, waited: float, result: StepResult, tokens: int = 0

@@ -1,6 +1,6 @@
 """The MNIST recipe's presets. It needs no settings beyond the shared ones."""
 
-from common.settings import Recipe, Settings
+from common.settings import PredictToFile, Recipe, Settings
 
 
 def standard() -> Settings:
@@ -11,4 +11,4 @@ def laptop() -> Settings:
     return Settings(global_batch=32, epochs=8, lr=4e-3, warmup=0.1)
 
 
-RECIPE = Recipe({"standard": standard, "laptop": laptop}, "standard")
+RECIPE = Recipe({"standard": standard, "laptop": laptop}, "standard", predict_settings=PredictToFile)

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from common.files.lines import delimited_rows
 from common.files.tables import read_table
 from common.files.text import read_text, split_lines
 from common.runtime.errors import InputError
@@ -91,6 +92,20 @@ def test_quotes_are_syntax_in_a_spreadsheets_file(tmp_path, name, delimiter):
     assert read.lines == [2, 4, 5]
 
 
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        (['"Hi"\tHallo'], ['"Hi"']),
+        (['"Hi"\tHallo', "Bye\tAde", '"No"\tNein'], ['"Hi"', "Bye", '"No"']),
+        (['"Hi"\tHallo', '"Bye"\tAde', '"No"\tNein'], ["Hi", "Bye", "No"]),
+        (['"Hi"\tHallo', '"Say ""no"""\tAde', "No\tNein"], ["Hi", 'Say "no"', "No"]),
+    ],
+)
+def test_tables_and_corpora_have_one_rule_for_quotes(tmp_path, rows, texts):
+    assert table(tmp_path, "a.tsv", "\n".join(["text\tlabel", *rows])).column("text") == texts
+    assert [cells[0] for _, cells in delimited_rows(tmp_path / "a.tsv", "\t")][1:] == texts
+
+
 def test_a_quoted_header_decides_that_quotes_are_syntax(tmp_path):
     assert table(tmp_path, "a.tsv", '"label"\t"text"\n"1"\t"two\nand\tlines"\n').rows == [
         ["1", "two\nand\tlines"]
@@ -126,7 +141,8 @@ def test_a_doubtful_header_is_for_the_user_to_decide(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: expected a JSON object"),
         ("a.parquet", "text", "not readable as Parquet"),
-        ("a.xlsx", "text", "not named as a table"),
+        ("a.xlsx", "text", "not readable as a workbook"),
+        ("a.xls", "text", "not named as a table"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line_and_cause(tmp_path, name, content, message):

@@ -1,0 +1,103 @@
+"""Small files that inflate without end, and large ones that must not be held in memory."""
+
+import gzip
+import sys
+import tracemalloc
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from common.files import lines
+from common.files.tables import open_table, read_table
+from common.runtime.errors import InputError
+from support import run
+from toy.tables import write_table
+
+# The caps come after the imports, and count from what those have taken.
+UNDER_CAPS = """
+import resource, sys, time
+from pathlib import Path
+import chardet, psutil
+from common.files.lines import read_lines
+from common.files.tables import read_table
+from common.files.text import read_text
+from common.runtime.errors import InputError
+from recipes.bert.formats.splits import locate
+from recipes.mnist.formats.idx import read_idx
+from recipes.tacotron2.formats.lists import read_list
+from recipes.translation.formats.pairs import PairSet
+
+def pairs(*paths):
+    return list(PairSet("train", ("en", "de"), paths))
+
+readers = {
+    "a.csv.gz": [read_table, pairs, read_list],
+    "a.tsv.gz": [read_table, pairs, read_list],
+    "a.jsonl.gz": [read_table, pairs, read_list],
+    "array.json.gz": [read_table, read_list],
+    "splits.json.gz": [lambda path: locate(path, None, None)],
+    "a.txt.gz": [read_text, read_list, lambda path: list(read_lines(path)), lambda path: read_idx(path, 3)],
+    "a.tmx.gz": [pairs],
+    "a.sgm.gz": [lambda path: pairs(path, path)],
+}
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 60,) * 2)
+for name, some in readers.items():
+    for read in some:
+        try:
+            read(Path(sys.argv[1], name))
+        except InputError as refusal:
+            print(refusal)
+"""
+BEGINNINGS = {"a.csv": "text,label\n", "a.tsv": "en\tde\n", "a.jsonl": '{"text": "', "array.json": '["'}
+BEGINNINGS |= {"splits.json": '{"train": [["', "a.txt": "", "a.tmx": "<tmx><tu>", "a.sgm": "<srcset><seg>"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
+def test_every_reader_refuses_a_line_of_4_gb_under_a_cap_on_memory_and_time(tmp_path):
+    # gzip's members are read as one stream.
+    line = gzip.compress(b"a" * 2**24, 1) * 256
+    for name, beginning in BEGINNINGS.items():
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(beginning.encode()) + line)
+    refusals = run(sys.executable, "-c", UNDER_CAPS, tmp_path).splitlines()
+    assert len(refusals) == 18 and all("characters" in text or "inflates" in text for text in refusals), (
+        refusals
+    )
+
+
+def test_a_workbook_or_parquet_file_that_inflates_is_refused(tmp_path):
+    with zipfile.ZipFile(
+        write_table(tmp_path / "a.xlsx", ("text",), [("a",)]), "a", zipfile.ZIP_DEFLATED
+    ) as book:
+        book.writestr("xl/more.xml", b"a" * 70_000_000, compresslevel=1)
+    table = pa.table({"text": ["a" * 70_000_000]})
+    pq.write_table(table, tmp_path / "a.parquet", compression="zstd", write_statistics=False)
+    for name in ("a.xlsx", "a.parquet"):
+        with pytest.raises(InputError, match="inflates to over 50 times"):
+            read_table(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl"])
+def test_a_streamed_table_is_not_held(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 1000)
+    path = write_table(
+        tmp_path / name, ("text", "label"), [(f'{row} "a" ' + "b" * 99_999, row % 2) for row in range(300)]
+    )
+    tracemalloc.start()
+    try:
+        assert (
+            sum(len(cells[0]) for _, cells in open_table(path, ["text"], encoding="utf-8").rows())
+            > 30_000_000
+        )
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_accent_beyond_the_first_block_decides_the_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", 200)
+    late = "Съешь же ещё этих мягких французских булок да выпей чаю"
+    (tmp_path / "a.csv").write_bytes(("text,label\n" + "a cat,0\n" * 200 + f"{late},1\n").encode("cp1251"))
+    assert read_table(tmp_path / "a.csv", ["text"]).rows[-1] == [late, "1"]
