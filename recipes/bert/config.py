@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from common.files.header import Header
 from common.runtime.errors import InputError
-from common.settings import EvalSettings, PredictSettings, Recipe, Settings
+from common.settings import EvalSettings, PredictToFile, Recipe, Settings
 from common.settings.kinds import Count, Fraction, Free, Whole
 
 Kind = Literal["classification", "multi-label", "regression"]
@@ -28,7 +28,7 @@ class LabelOptions(TextOptions):
     label_column: str | None = None
     """The label's column, or several columns of 0 and 1 with commas between. Default: found."""
     skip_bad_rows: bool = False
-    """Leave out and count rows without a text or label, or with the wrong number of cells."""
+    """Leave out and count rows without a text or label, with an unknown label, or of the wrong width."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class Config(LabelOptions, Settings):
     """Fine-tunes an encoder on a GLUE task's folder, a folder of train, dev and test tables, or one table."""
 
     model: Free[str]
-    """A Hugging Face encoder, by name or folder. A folder is recognised by its content, so it may move."""
+    """A Hugging Face encoder or decoder, by name or folder. A folder is known by its content."""
     task: Literal["auto"] | Kind = "auto"
     """What the labels are. Default: found from the training data."""
     max_length: Count = 128
@@ -55,6 +55,8 @@ class Config(LabelOptions, Settings):
     """Validate on this fraction of the training rows. Default: 0.1 if there is no dev or test file."""
     split_seed: Whole = 0
     """Chooses the held-out rows, so that a sweep over --seed keeps them."""
+    split_duplicates: bool = True
+    """Let copies of one text be both held out and trained on."""
 
     def check(self) -> None:
         super().check()
@@ -70,14 +72,20 @@ class EvalConfig(LabelOptions, EvalSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(TextOptions, PredictSettings):
+class PredictConfig(TextOptions, PredictToFile):
     """Labels a table, or a .txt file with a text a line. The output is .jsonl, .csv or .tsv."""
 
 
 def base() -> Config:
     """BERT-base with the usual GLUE settings."""
     return Config(
-        model="google-bert/bert-base-uncased", lr=2e-5, global_batch=32, epochs=3, warmup=0.1, pack=True
+        model="google-bert/bert-base-uncased",
+        lr=2e-5,
+        global_batch=32,
+        epochs=3,
+        warmup=0.1,
+        pack=True,
+        split_duplicates=False,
     )
 
 
@@ -90,6 +98,7 @@ def laptop() -> Config:
         epochs=3,
         warmup=0.1,
         pack=True,
+        split_duplicates=False,
     )
 
 

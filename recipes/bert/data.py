@@ -2,10 +2,13 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
@@ -14,16 +17,17 @@ from common.data import Purpose, key
 from common.data.order import keys
 from common.files.cache import cached
 from common.files.digest import digest_files
-from common.files.hub_data import on_disk
+from common.files.duplicates import as_ids, content_id, held_together, warn_of_shared
 from common.files.ragged import Ragged, write_ragged
 from common.files.source import digest_source
 from common.files.text import encoding_key
 from common.runtime.errors import InputError
+from common.runtime.waiting import counted
 from recipes.bert.config import Config, LabelOptions
 from recipes.bert.demo import demo_folder
-from recipes.bert.formats.examples import Examples, read_examples
-from recipes.bert.formats.splits import Splits, explain_missing, find_splits
-from recipes.bert.labels import learn_labels
+from recipes.bert.formats.examples import ExampleReader, Examples, skip_or_refuse
+from recipes.bert.formats.splits import Splits, explain_missing, find_splits, locate
+from recipes.bert.labels import Labels, learn_labels
 from recipes.bert.schema import Schema
 from recipes.bert.tokens import TextDataset, digest_tokenizer, tokenise
 
@@ -55,7 +59,7 @@ class Corpus:
 
 def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Corpus:
     """Finds, reads and tokenises the data. Every rank calls this, and one of them builds the cache."""
-    data = on_disk(config.data, config.cache_dir) if config.data else demo_folder(config.cache_dir)
+    data = locate(config.data or demo_folder(config.cache_dir), config.cache_dir, config.encoding)
     splits = find_splits(data)
     if not splits.train:
         raise explain_missing(data, "train")
@@ -64,7 +68,12 @@ def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: 
     sets = {"train": splits.train, **splits.dev, **splits.test}
     digests = {f"the {name} data": digest_files(shards) for name, shards in sets.items()}
 
-    options = [field.name for field in fields(LabelOptions)] + ["task", "holdout", "split_seed"]
+    options = [field.name for field in fields(LabelOptions)] + [
+        "task",
+        "holdout",
+        "split_seed",
+        "split_duplicates",
+    ]
     cache_key = [
         digests,
         [getattr(config, name) for name in options],
@@ -92,60 +101,112 @@ def load_corpus(config: Config, tokenizer: PreTrainedTokenizerBase, max_length: 
     return Corpus(schema, datasets.pop("train"), datasets, validation, digests, Ragged(folder / "texts"))
 
 
+class _Spool:
+    """A set's texts, kept in a file until it is known which of its rows go where."""
+
+    def __init__(self, path: Path, reader: ExampleReader) -> None:
+        self._path, self.examples, ids = path, reader.examples, bytearray()
+        with path.open("wb") as file:
+            for texts in reader.texts():
+                file.write(line := msgspec.json.encode(texts) + b"\n")
+                ids += content_id(line)
+        self.ids = as_ids(ids)
+
+    def as_json(self, chosen: NDArray[np.bool_]) -> Iterator[bytes]:
+        with self._path.open("rb") as file:
+            yield from compress(file, chosen)
+
+
 def _build(
     folder: Path, splits: Splits, config: Config, tokenizer: PreTrainedTokenizerBase, max_length: int
 ) -> None:
     """Fills the cache: each set's tokens, targets and line numbers, and the schema."""
     task = None if config.task == "auto" else config.task
-    train = read_examples(splits.train, config, multi_label=task == "multi-label", encoding=config.encoding)
-    labels = learn_labels(train, task)
-    metric = "matthews" if train.cola else _USUAL_METRICS[labels.kind]
-    schema = Schema(train.columns, labels, max_length, metric)
+    reader = ExampleReader(splits.train, config, multi_label=task == "multi-label", encoding=config.encoding)
+    train = _Spool(folder / "train.spool", reader)
+    labels = learn_labels(train.examples, task)
+    metric = "matthews" if train.examples.cola else _USUAL_METRICS[labels.kind]
+    schema = Schema(train.examples.columns, labels, max_length, metric)
     # From here on the columns are known by name, and a test file may lack the label's.
     without_columns = replace(config, text_column=None, pair_column=None, label_column=None)
-    others = read_scored(splits, without_columns, schema, config.encoding)
-    targets = labels.encode(train)
+    others = scored_readers(splits, without_columns, schema, config.encoding)
+    targets = labels.encode(train.examples)
     held = np.zeros(len(targets), dtype=bool)
     if config.holdout or not others:
-        held = hold_out(targets, config.holdout or 0.1, config.split_seed)
+        held = held_together(
+            train.ids,
+            lambda rows: hold_out(targets[rows], config.holdout or 0.1, config.split_seed),
+            config.split_duplicates,
+        )
 
-    # Each set's examples, their targets, and a mask of the rows that belong to it.
-    sets = {"train": (train, targets, ~held)}
+    # Each set's texts, a mask of the rows that belong to it, and their targets.
+    sets = {"train": (train, ~held, targets[~held])}
     if held.any():
-        sets[_HELD_OUT] = (train, targets, held)
-    for name, other in others.items():
-        sets[name] = (other, labels.encode(other), np.ones(len(other.texts), bool))
-    for name, (examples, their_targets, chosen) in sets.items():
-        texts = [examples.texts[row] for row in np.flatnonzero(chosen)]
+        sets[_HELD_OUT] = (train, held, targets[held])
+    for name, reader in others.items():
+        spool = _Spool(folder / f"{name}.spool", reader)
+        sets[name] = (spool, *known_targets(spool.examples, labels, config))
+    for name, (spool, chosen, their_targets) in sets.items():
+        if name != "train":
+            warn_of_shared([train.ids[~held]], spool.ids[chosen], name)
+        texts = counted(
+            map(msgspec.json.decode, spool.as_json(chosen)), f"tokenising {name}", len(their_targets)
+        )
         write_ragged(folder / name, tokenise(tokenizer, texts, max_length, name), np.int32)
-        np.save(folder / f"{name}.targets.npy", their_targets[chosen])
-        np.save(folder / f"{name}.lines.npy", np.array(examples.lines)[chosen])
-    written = (json.dumps(train.texts[row]).encode() for row in np.flatnonzero(~held))
-    write_ragged(folder / "texts", map(bytearray, written), np.uint8)
+        np.save(folder / f"{name}.targets.npy", their_targets)
+        np.save(folder / f"{name}.lines.npy", np.array(spool.examples.lines)[chosen])
+    write_ragged(folder / "texts", map(bytearray, train.as_json(~held)), np.uint8)
+    for path in folder.glob("*.spool"):
+        path.unlink()
     schema.save(folder)
     (folder / "sets.json").write_text(json.dumps(list(sets)))
+
+
+def scored_readers(
+    splits: Splits, options: LabelOptions, schema: Schema, encoding: str | None = None
+) -> dict[str, ExampleReader]:
+    """For the dev sets, and for those test sets that have labels."""
+    scored = {}
+    for name, shards in (splits.dev | splits.test).items():
+        reader = ExampleReader(
+            shards,
+            options,
+            schema.columns,
+            may_be_unlabelled=name in splits.test,
+            multi_label=schema.labels.kind == "multi-label",
+            encoding=encoding,
+        )
+        if reader.examples.columns.labels:
+            scored[name] = reader
+        else:
+            log.warning("%s has no labels, so it is not scored; samestep predict labels it", shards[0].name)
+    return scored
 
 
 def read_scored(
     splits: Splits, options: LabelOptions, schema: Schema, encoding: str | None = None
 ) -> dict[str, Examples]:
-    """Reads the dev sets, and those test sets that have labels."""
-    scored = {}
-    for name, shards in (splits.dev | splits.test).items():
-        multi_label = schema.labels.kind == "multi-label"
-        examples = read_examples(
-            shards,
-            options,
-            schema.columns,
-            may_be_unlabelled=name in splits.test,
-            multi_label=multi_label,
-            encoding=encoding,
-        )
-        if examples.columns.labels:
-            scored[name] = examples
-        else:
-            log.warning("%s has no labels, so it is not scored; samestep predict labels it", shards[0].name)
-    return scored
+    """The sets of `scored_readers`, in memory."""
+    readers = scored_readers(splits, options, schema, encoding)
+    return {name: replace(reader.examples, texts=list(reader.texts())) for name, reader in readers.items()}
+
+
+def known_targets(
+    examples: Examples, labels: Labels, options: LabelOptions
+) -> tuple[NDArray[np.bool_], NDArray[Any]]:
+    """A mask of the rows whose labels the model knows, and their targets. Others need --skip-bad-rows."""
+    known = np.ones(len(examples.labels), bool)
+    if unseen := labels.unseen(examples):
+        first = next(iter(unseen.values()))
+        if len(unseen) == len(known):
+            raise InputError(first)
+        skip_or_refuse(first, len(unseen), options)
+        known[list(unseen)] = False
+        kept = {
+            name: list(compress(getattr(examples, name), known)) for name in ("labels", "lines", "places")
+        }
+        examples = replace(examples, **kept)  # type: ignore[arg-type]
+    return known, labels.encode(examples)
 
 
 def hold_out(targets: NDArray[np.number], share: float, seed: int) -> NDArray[np.bool_]:

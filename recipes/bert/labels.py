@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.files.header import is_number
+from common.files.labels import in_order, label_name, listed_labels, warn_of_lone_labels
 from common.runtime.errors import InputError, suggest
 from recipes.bert.config import Kind
 from recipes.bert.formats.examples import Examples
@@ -31,24 +33,16 @@ class Labels:
         """A class number for each row, or a row of floats."""
         if self.kind == "regression":
             return np.array(_numbers(examples), dtype=np.float32)[:, None]
+        if unseen := self.unseen(examples):
+            raise InputError(next(iter(unseen.values())))
         ids = {name: index for index, name in enumerate(self.names)}
-
-        def id_of(name: str, row: int) -> int:
-            if name not in ids:
-                raise InputError(
-                    f"{examples.where(row)}: the training data has no label {name!r}. {suggest(name, ids)}"
-                )
-            return ids[name]
-
         if self.kind == "classification":
-            return np.array(
-                [id_of(name, row) for row, name in enumerate(_single_names(examples))], dtype=np.int64
-            )
+            return np.array([ids[name] for name in _single_names(examples)], dtype=np.int64)
         targets = np.zeros((len(examples.labels), len(ids)), dtype=np.float32)
         for row, cells in enumerate(examples.labels):
             names = _listed_names(cells)
             if not self.switches:
-                targets[row, [id_of(name, row) for name in names]] = 1
+                targets[row, [ids[name] for name in names]] = 1
             elif len(names) == len(ids) and set(names) <= _SWITCHES.keys():
                 targets[row] = [_SWITCHES[name] for name in names]
             else:
@@ -56,6 +50,22 @@ class Labels:
                     f"{examples.where(row)}: expected a 0 or 1 for each of {len(ids)} labels, not {cells}"
                 )
         return targets
+
+    def unseen(self, examples: Examples) -> dict[int, str]:
+        """A message for each row with a label that the training data lacks."""
+        if self.kind == "regression" or self.switches:
+            return {}
+        is_single = self.kind == "classification"
+        listed = (
+            ([name] for name in _single_names(examples)) if is_single else map(_listed_names, examples.labels)
+        )
+        known = set(self.names)
+        strangers = {row: name for row, names in enumerate(listed) for name in names if name not in known}
+        complaints = {
+            name: f"the training data has no label {name!r}. {suggest(name, self.names)}"
+            for name in set(strangers.values())
+        }
+        return {row: f"{examples.where(row)}: {complaints[name]}" for row, name in strangers.items()}
 
     def decode(self, target: NDArray[Any]) -> str | float | list[str]:
         """A target or a prediction as the data would write it: a name, a score or a list of names."""
@@ -74,18 +84,23 @@ def learn_labels(examples: Examples, task: Kind | None) -> Labels:
     if kind == "multi-label":
         if len(examples.columns.labels) > 1:
             return Labels(kind, examples.columns.labels, switches=True)
-        listed = [_listed_names(cells) for cells in examples.labels]
-        found = {name for names in listed for name in names}
-        if found <= _SWITCHES.keys() and len(set(map(len, listed))) == 1 and len(listed[0]) > 1:
-            return Labels(kind, [str(index) for index in range(len(listed[0]))], switches=True)
+        found = Counter(name for cells in examples.labels for name in _listed_names(cells))
+        if found.keys() <= _SWITCHES.keys():
+            width, *others = {len(_listed_names(cells)) for cells in examples.labels}
+            if width > 1 and not others:
+                return Labels(kind, [str(index) for index in range(width)], switches=True)
     else:
-        found = set(_single_names(examples))
+        found = Counter(_single_names(examples))
     if len(found) < 2:
         raise InputError(
             f"{examples.where(0)}: the training data needs at least two labels, but has {list(found)}"
         )
-    by_value = all(is_number(name) and "," not in name for name in found)
-    return Labels(kind, sorted(found, key=lambda name: (float(name) if by_value else 0, name)))
+    warn_of_lone_labels(
+        found,
+        "Is --label-column right? A text's several labels need | between them and --task multi-label."
+        " This recipe does not tag single words.",
+    )
+    return Labels(kind, in_order(found))
 
 
 def _find_kind(examples: Examples) -> Kind:
@@ -126,22 +141,14 @@ def _find_kind(examples: Examples) -> Kind:
 
 
 def _name(cell: Any) -> str:
-    """One spelling for what formats store differently: 1, 1.0 and "1", or true and "TRUE"."""
-    text = unicodedata.normalize("NFC", str(cell).strip())
-    if is_number(plain := unicodedata.normalize("NFKC", text)):
-        text = plain  # Full-width digits
-    if text.lower() in ("true", "false"):
-        return text.lower()
-    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+?0?\d", text) and float(text).is_integer():
-        return str(int(float(text)))  # numpy.savetxt writes 1 as 1.000e+00.
-    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", text) else text
+    return label_name(str(cell))
 
 
 def _single_names(examples: Examples) -> list[str]:
     for row, cells in enumerate(examples.labels):
-        if len(cells) > 1 or isinstance(cells[0], list | dict):
+        if len(cells) > 1 or type(cells[0]) in (list, dict):
             raise InputError(f"{examples.where(row)}: expected one label, not {cells}")
-    return [_name(cells[0]) for cells in examples.labels]
+    return [label_name(str(cells[0])) for cells in examples.labels]
 
 
 def _listed_names(cells: list[Any]) -> list[str]:
@@ -150,8 +157,7 @@ def _listed_names(cells: list[Any]) -> list[str]:
         return [_name(cell) or "0" for cell in cells]
     if isinstance(cells[0], list):
         return list(map(_name, cells[0]))
-    parts = re.split(f"[{_SEPARATORS}]", str(cells[0]).strip().removeprefix("[").removesuffix("]"))
-    return [name for part in parts if (name := _name(part.strip().strip("'\"")))]
+    return listed_labels(str(cells[0]), _SEPARATORS)
 
 
 def _numbers(examples: Examples) -> list[float]:

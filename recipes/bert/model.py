@@ -39,7 +39,10 @@ class Pretrained:
             self._config = AutoConfig.from_pretrained(self.source, local_files_only=self._offline)
             self.tokenizer: PreTrainedTokenizerBase = pretrained.load_tokenizer(self.source)
         if self.tokenizer.pad_token_id is None:
-            raise InputError(f"{source} is not an encoder: its tokenizer has no padding token")
+            if self.tokenizer.eos_token is None:
+                raise InputError(f"{source}'s tokenizer has neither a padding token nor an end token")
+            # A decoder such as GPT-2 reads the last token that is not padding, and counts from the left.
+            self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "right"
 
     def identity(self) -> str:
         return pretrained.identity(self.source)
@@ -62,7 +65,9 @@ class Pretrained:
         names = dict(enumerate(labels.names))
         # Each architecture has its own names for these.
         stated = self._config.to_dict() if dropout is not None else {}
-        rates: dict[str, Any] = {name: dropout for name, rate in stated.items() if _is_dropout(name, rate)}
+        changes: dict[str, Any] = {name: dropout for name, rate in stated.items() if _is_dropout(name, rate)}
+        if getattr(self._config, "pad_token_id", None) is None:
+            changes["pad_token_id"] = self.tokenizer.pad_token_id
         with pretrained.loading(self.source, _HINT):
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self.source,
@@ -73,7 +78,7 @@ class Pretrained:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 local_files_only=self._offline,
-                **rates,
+                **changes,
             )
         encoder = f"{model.base_model_prefix}."
         unloaded = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]

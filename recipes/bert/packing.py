@@ -127,6 +127,9 @@ def packing_for(
     model: Any, dataset: TextDataset, padded: Collator, use_varlen: bool = False
 ) -> Packer | Collator:
     """Falls back to `padded` for a model that gives other logits when packed."""
+    if not any(hasattr(model.base_model, name) for name in ("encoder", "transformer")):
+        log.info("only encoders are packed, so rows are padded as with --no-pack")
+        return padded
     embeddings = getattr(model.base_model, "embeddings", None)
     # RoBERTa and its kin count positions from after the padding token's id.
     packer = Packer(

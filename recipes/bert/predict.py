@@ -1,53 +1,48 @@
 """`samestep eval` and `samestep predict`: a saved model on other data."""
 
-import logging
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from common.files.hub_data import on_disk
-from common.files.lines import read_lines
-from common.files.results import write_rows
+from common.files.lines import Lines
 from common.runtime.errors import InputError
-from common.training import report_scores
+from common.runtime.waiting import counted
+from common.training import report_scores, write_predictions
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig
-from recipes.bert.data import read_scored
-from recipes.bert.formats.examples import Examples, read_examples
-from recipes.bert.formats.splits import explain_missing, find_splits
+from recipes.bert.data import known_targets, scored_readers
+from recipes.bert.formats.examples import ExampleReader
+from recipes.bert.formats.splits import Splits, explain_missing, find_splits, locate
 from recipes.bert.model import Pretrained
 from recipes.bert.schema import Schema
 from recipes.bert.scoring import compute_logits, describe_predictions, score
-from recipes.bert.tokens import Collator, TextDataset, tokenise
-
-log = logging.getLogger(__name__)
+from recipes.bert.tokens import Collator, TextDataset, Tokens, tokenise
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
     """Scores the model saved in `folder` on one table, or on a folder's dev and test sets."""
-    config = replace(config, data=on_disk(config.data, config.cache_dir))
-    schema, splits = Schema.load(folder), find_splits(config.data)
-    if config.data.is_dir():
-        sets = read_scored(splits, config, schema, config.encoding)
-    else:
-        multi_label = schema.labels.kind == "multi-label"
-        examples = read_examples(
-            [config.data], config, schema.columns, multi_label=multi_label, encoding=config.encoding
-        )
-        sets = {"eval": examples}
-    if not sets:
-        raise explain_missing(config.data, "labelled dev or test")
+    data, schema = locate(config.data, config.cache_dir, config.encoding), Schema.load(folder)
+    splits = find_splits(data)
+    if not data.is_dir():
+        splits = Splits([], {"eval": splits.train}, {})
+    if not (readers := scored_readers(splits, config, schema, config.encoding)):
+        raise explain_missing(data, "labelled dev or test")
 
-    pretrained = Pretrained(folder)
-    model = pretrained.classifier(schema.labels).to(world.device)
-    collate = Collator(pretrained.tokenizer)
-    scores = {}
-    for name, examples in sets.items():
-        dataset = _dataset(name, examples, schema.labels.encode(examples), pretrained, schema)
-        scores[name] = score(model, dataset, schema.labels, collate, config, world)
+    pretrained, datasets = Pretrained(folder), {}
+    for name, reader in readers.items():
+        tokens = list(tokenise(pretrained.tokenizer, reader.texts(), schema.max_length, name))
+        known, targets = known_targets(reader.examples, schema.labels, config)
+        datasets[name] = TextDataset(
+            list(compress(tokens, known)), targets, np.array(reader.examples.lines)[known]
+        )
+    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    scores = {
+        name: score(model, rows, schema.labels, collate, config, world) for name, rows in datasets.items()
+    }
     world.on_main(lambda: report_scores(scores, config.out))
 
 
@@ -55,36 +50,41 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     """Labels each row of a table, or each line of a .txt file, with the model saved in `folder`."""
     schema = Schema.load(folder)
     if config.input.name.lower().endswith((".txt", ".txt.gz")):
-        examples = _read_lines(config.input, schema, config.encoding)
+        read = partial(
+            _of_lines, Lines(config.input, config.encoding), config.input, len(schema.columns.texts)
+        )
     else:
-        examples = read_examples([config.input], config, schema.columns, encoding=config.encoding)
+        read = partial(
+            _of_table, ExampleReader([config.input], config, schema.columns, encoding=config.encoding)
+        )
+    # A first reading finds any fault before the long work.
+    if not len(numbers := np.fromiter((number for number, _ in read()), np.int64)):
+        raise InputError(f"{config.input} has no lines")
 
     pretrained = Pretrained(folder)
-    model = pretrained.classifier(schema.labels).to(world.device)
-    collate = Collator(pretrained.tokenizer)
-    dataset = _dataset(config.input.name, examples, np.zeros(len(examples.texts)), pretrained, schema)
-    logits = compute_logits(model, dataset, collate, config, world)
-    rows = describe_predictions(logits, dataset, schema.labels)
-    world.on_main(lambda: write_rows(config.output, rows))
-    log.info("wrote %d predictions to %s", len(rows), config.output)
+    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+
+    def label(some: list[tuple[Tokens, int]]) -> list[dict[str, Any]]:
+        tokens, lines = zip(*some, strict=True)
+        dataset = TextDataset(list(tokens), np.zeros(len(some)), np.array(lines))
+        return describe_predictions(
+            compute_logits(model, dataset, collate, config, world), dataset, schema.labels
+        )
+
+    all_tokens = tokenise(
+        pretrained.tokenizer, (texts for _, texts in read()), schema.max_length, config.input.name
+    )
+    write_predictions(config.output, zip(all_tokens, numbers, strict=True), len(numbers), label, world)
 
 
-def _dataset(
-    name: str, examples: Examples, targets: NDArray[Any], pretrained: Pretrained, schema: Schema
-) -> TextDataset:
-    tokens = list(tokenise(pretrained.tokenizer, examples.texts, schema.max_length, name))
-    return TextDataset(tokens, targets, np.array(examples.lines))
+def _of_table(reader: ExampleReader) -> Iterator[tuple[int, list[str]]]:
+    return ((line, texts) for _, line, texts, _ in reader.rows())
 
 
-def _read_lines(path: Path, schema: Schema, encoding: str | None) -> Examples:
+def _of_lines(lines: Lines, path: Path, sides: int) -> Iterator[tuple[int, list[str]]]:
     """Empty lines count too, so that the output lines up with the input."""
-    examples, sides = Examples(schema.columns), len(schema.columns.texts)
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        texts = line.split("\t") if sides > 1 else [line]
+    for number, line in enumerate(counted(lines, f"reading {path.name}"), 1):
+        texts = line.split("\t") if sides > 1 and line.strip() else [line] * sides
         if len(texts) != sides:
             raise InputError(f"{path}, line {number}: the model takes two texts with a tab between them")
-        examples.texts.append([text.strip() for text in texts])
-        examples.lines.append(number)
-    if not examples.texts:
-        raise InputError(f"{path} has no lines")
-    return examples
+        yield number, [text.strip() for text in texts]

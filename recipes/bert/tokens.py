@@ -2,8 +2,10 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ from common.files.ragged import Ragged
 
 log = logging.getLogger(__name__)
 
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 2**19
+_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 8, 16
+_WORD_END = re.compile(r"\w(?=[\s\u3002\uff0c])")
 
 Tokens = NDArray[np.int32]
 """A row of (token id, segment id) for each token."""
@@ -76,22 +80,85 @@ class Collator:
 
 
 def tokenise(
-    tokenizer: PreTrainedTokenizerBase, texts: Sequence[list[str]], max_length: int, name: str
+    tokenizer: PreTrainedTokenizerBase, texts: Iterable[list[str]], max_length: int, name: str
 ) -> Iterator[Tokens]:
     """Yields the tokens of each text or pair, truncated to `max_length`. `name` is for the warning."""
     # A tokenizer remembers its last truncation, and would save it into the model's folder.
     tokenizer = copy.deepcopy(tokenizer)
-    full = 0
-    for start in range(0, len(texts), _CHUNK_ROWS):
-        sides = map(list, zip(*texts[start : start + _CHUNK_ROWS], strict=True))
-        encoded = tokenizer(*sides, truncation=True, max_length=max_length, return_token_type_ids=True)
-        for ids, segments in zip(encoded["input_ids"], encoded["token_type_ids"], strict=True):
-            full += len(ids) == max_length
-            yield np.array([ids, segments], dtype=np.int32).T
-    if full:
-        log.warning(
-            "%s: %d of %d rows reach %d tokens, and are cut there", name, full, len(texts), max_length
+    full = rows = 0
+    for chunk in _in_chunks(_shortened(tokenizer, sides, max_length) for sides in texts):
+        encoded = _encoded(tokenizer, chunk, max_length)
+        # A decoder adds no special tokens, and can't take an empty row.
+        ids, segments = zip(
+            *(row if row[0] else ([tokenizer.pad_token_id], [0]) for row in encoded), strict=True
         )
+        # One array for the chunk is much quicker to make than one for each row.
+        tokens = np.stack([np.fromiter(chain.from_iterable(part), np.int32) for part in (ids, segments)], 1)
+        lengths = list(map(len, ids))
+        yield from (tokens[start:end] for start, end in pairwise(accumulate(lengths, initial=0)))
+        full += lengths.count(max_length)
+        rows += len(chunk)
+    if full:
+        log.warning("%s: %d of %d rows reach %d tokens, and are cut there", name, full, rows, max_length)
+
+
+def _in_chunks(texts: Iterable[list[str]]) -> Iterator[list[list[str]]]:
+    chunk, characters = [], 0
+    for sides in texts:
+        chunk.append(sides)
+        characters += sum(map(len, sides))
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _shortened(tokenizer: Any, sides: list[str], max_length: int) -> list[str]:
+    """The beginnings of long texts, which truncate to the same tokens as the whole ones.
+
+    A tokenizer keeps all that it cuts off, and of a pair every combination of the two texts' remains.
+    """
+    if max(map(len, sides)) <= 2 * _CHARACTERS_A_TOKEN * max_length or tokenizer.truncation_side != "right":
+        return sides
+
+    def count(text: str) -> int:
+        return len(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def beginning(text: str, tokens: int) -> str:
+        characters = _CHARACTERS_A_TOKEN * tokens
+        while word_end := _WORD_END.search(text, characters):
+            if count(text[: word_end.end()]) >= tokens + _SPARE_TOKENS:
+                return text[: word_end.end()]
+            characters = 2 * word_end.end()
+        return text
+
+    if len(sides) == 1:
+        return [beginning(sides[0], max_length)]
+    # The longer text of a pair gets the odd token, so it must stay the longer one.
+    step = -1 if count(sides[0]) > count(sides[1]) else 1
+    shorter, longer = sides[::step]
+    shorter = beginning(shorter, max_length)
+    return [shorter, beginning(longer, max(max_length, count(shorter)))][::step]
+
+
+def _encoded(tokenizer: Any, chunk: list[list[str]], max_length: int) -> list[tuple[list[int], list[int]]]:
+    """Each row's token ids and segment ids."""
+
+    def by_transformers(rows: list[list[str]]) -> list[tuple[list[int], list[int]]]:
+        sides = map(list, zip(*rows, strict=True))
+        encoded = tokenizer(*sides, truncation=True, max_length=max_length, return_token_type_ids=True)
+        return list(zip(encoded["input_ids"], encoded["token_type_ids"], strict=True))
+
+    # That call also sets up the Rust tokenizer, which is much faster alone, without finding any offsets.
+    first = by_transformers(chunk[:1])
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        encodings = backend.encode_batch_fast(
+            [sides[0] if len(sides) == 1 else tuple(sides) for sides in chunk]
+        )
+        if [(encodings[0].ids, encodings[0].type_ids)] == first:
+            return [(encoding.ids, encoding.type_ids) for encoding in encodings]
+    return by_transformers(chunk)
 
 
 def digest_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:

@@ -10,6 +10,7 @@ from common.runtime.errors import InputError
 from recipes.bert.config import LabelOptions, TextOptions
 from recipes.bert.formats.glue import is_cola, is_mrpc
 
+PLAIN_TABLE = "Any data can be given as a train.csv like this:\n  text,label\n  Where is my parcel?,delivery"
 _PAIRS = (
     ("sentence1", "sentence2"),  # MNLI, RTE, STS-B, WNLI
     ("#1_string", "#2_string"),  # MRPC
@@ -131,6 +132,7 @@ def _find_texts(table: Table, labels: list[str]) -> list[str]:
         return prose
     raise InputError(
         f"{table.path}: can't tell which of the columns {table.columns} hold the text. {_TEXT_FLAGS}"
+        f"\n{PLAIN_TABLE}"
     )
 
 
@@ -142,6 +144,7 @@ def _labels_by_look(table: Table, texts: list[str], required: bool) -> list[str]
     if required:
         raise InputError(
             f"{table.path}: can't tell which of {table.columns} is the label. Name it with --label-column."
+            f"\n{PLAIN_TABLE}"
         )
     return []
 

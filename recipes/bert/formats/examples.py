@@ -2,18 +2,23 @@
 
 import logging
 import math
+from array import array
+from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from common.files.lines import LONGEST_LINE
-from common.files.tables import Table, read_table
+from common.files.tables import TableStream, open_table
 from common.runtime.errors import InputError
 from recipes.bert.config import LabelOptions, TextOptions
 from recipes.bert.formats.columns import Columns, find_columns, known_names
 from recipes.bert.formats.glue import is_cola, is_qqp
 
 log = logging.getLogger(__name__)
+
+_SHARED_LABELS = 10_000
 
 
 @dataclass
@@ -22,9 +27,10 @@ class Examples:
 
     columns: Columns
     texts: list[list[str]] = field(default_factory=list)
+    """Empty where the texts are streamed."""
     labels: list[list[Any]] = field(default_factory=list)
     """Each row's label cells."""
-    lines: list[int] = field(default_factory=list)
+    lines: MutableSequence[int] = field(default_factory=lambda: array("q"))
     places: list[str] = field(default_factory=list)
     """What comes before each row's line number in a message."""
     semicolons: bool = False
@@ -37,6 +43,86 @@ class Examples:
         return f"{self.places[row]} {self.lines[row]}"
 
 
+class ExampleReader:
+    """Streams one set's texts, and keeps only their labels and places."""
+
+    def __init__(
+        self,
+        shards: list[Path],
+        options: TextOptions,
+        trained: Columns | None = None,
+        *,
+        may_be_unlabelled: bool = False,
+        multi_label: bool = False,
+        encoding: str | None = None,
+    ) -> None:
+        """Finds the columns. The first shard decides them for all.
+
+        Args:
+            shards: The set's tables, in order.
+            options: The flags that name columns. Labels are read only if these are `LabelOptions`.
+            trained: The training table's columns, when another set is read.
+            may_be_unlabelled: Accept a table without labels, as a test set may be.
+            multi_label: Accept an empty label cell.
+            encoding: That of the files. None detects it.
+        """
+        wants_labels = isinstance(options, LabelOptions)
+        self._opening = known_names(options, trained), options.header, encoding, not wants_labels
+        self._first, self._others = open_table(shards[0], *self._opening), shards[1:]
+        self._options, self._multi_label = options, multi_label
+        table = self._first.sample
+        columns = find_columns(table, options, trained)
+        if may_be_unlabelled and not _has_labels(self._first, columns):
+            columns = replace(columns, labels=[])
+        elif wants_labels and not columns.labels:
+            flags = "Name it with --label-column, or use samestep predict"
+            raise InputError(f"{table.path}: there is no label among the columns {table.columns}. {flags}.")
+        self.examples = Examples(columns, semicolons=table.delimiter == ";", cola=is_cola(table))
+
+    def texts(self) -> Iterator[list[str]]:
+        """Yields each usable row's texts, and adds the rest of it to `examples`. Call this once."""
+        examples = self.examples
+        # Rows with the same label share one list, so that a million rows take little memory.
+        shared: dict[str, list[Any]] = {}
+        for place, line, texts, labels in self.rows():
+            key = repr(labels)
+            examples.labels.append(shared.get(key, labels))
+            if len(shared) < _SHARED_LABELS:
+                shared.setdefault(key, labels)
+            examples.lines.append(line)
+            examples.places.append(place)
+            yield texts
+
+    def rows(self) -> Iterator[tuple[str, int, list[str], list[Any]]]:
+        """Each usable row's place, line, texts and label cells. It keeps nothing."""
+        usable = 0
+        for stream in chain([self._first], (open_table(path, *self._opening) for path in self._others)):
+            table, columns = stream.sample, self.examples.columns
+            text_at, label_at = ([*map(table.index, names)] for names in (columns.texts, columns.labels))
+            place, first_problem, problems = f"{table.path}, {table.unit}", "", 0
+            for line, row in stream:
+                if isinstance(row, str):
+                    first_problem, problems = first_problem or row, problems + 1
+                    continue
+                texts = ["" if row[index] is None else row[index] for index in text_at]
+                labels = [row[index] for index in label_at]
+                if problem := _problem_of(texts, labels, self._multi_label):
+                    first_problem, problems = first_problem or f"{place} {line}: {problem}", problems + 1
+                    continue
+                usable += 1
+                # JSON can hold half a surrogate pair, which no tokenizer takes.
+                yield (
+                    place,
+                    line,
+                    [str(text).encode(errors="replace").decode().strip() for text in texts],
+                    labels,
+                )
+            if problems:
+                if not usable:
+                    raise InputError(first_problem)
+                skip_or_refuse(first_problem, problems, self._options, forgiven=is_qqp(table))
+
+
 def read_examples(
     shards: list[Path],
     options: TextOptions,
@@ -46,59 +132,24 @@ def read_examples(
     multi_label: bool = False,
     encoding: str | None = None,
 ) -> Examples:
-    """Reads one set's texts and labels into memory.
-
-    Args:
-        shards: The set's tables, in order.
-        options: The flags that name columns. Labels are read only if these are `LabelOptions`.
-        trained: The training table's columns, when another set is read.
-        may_be_unlabelled: Accept a table without labels, as a test set may be.
-        multi_label: Accept an empty label cell.
-        encoding: That of the files. None detects it.
-    """
-    known = known_names(options, trained)
-    examples = None
-    for path in shards:
-        table = read_table(path, known, options.header, allow_misshapen=True, encoding=encoding)
-        if examples is None:  # The first shard decides the columns for all.
-            columns = find_columns(table, options, trained)
-            if may_be_unlabelled and not _has_labels(table, columns):
-                columns = replace(columns, labels=[])
-            elif isinstance(options, LabelOptions) and not columns.labels:
-                flags = "Name it with --label-column, or use samestep predict"
-                raise InputError(f"{path}: there is no label among the columns {table.columns}. {flags}.")
-            examples = Examples(columns, semicolons=table.delimiter == ";", cola=is_cola(table))
-        problems = table.misshapen + _add_rows(examples, table, multi_label)
-        _skip_or_refuse(problems, options, forgiven=is_qqp(table), usable=len(examples.texts))
-    assert examples
-    return examples
-
-
-def _add_rows(examples: Examples, table: Table, multi_label: bool) -> list[str]:
-    """Appends the table's usable rows, and returns a message for each of the others."""
-    text_at = [table.index(name) for name in examples.columns.texts]
-    label_at = [table.index(name) for name in examples.columns.labels]
-    place = f"{table.path}, {table.unit}"
-    problems = []
-    for row, line in zip(table.rows, table.lines, strict=True):
-        texts = [row[index] for index in text_at]
-        labels = [row[index] for index in label_at]
-        if problem := _problem_of(texts, labels, multi_label):
-            problems.append(f"{place} {line}: {problem}")
-            continue
-        # JSON can hold half a surrogate pair, which no tokenizer takes.
-        examples.texts.append([str(text).encode(errors="replace").decode().strip() for text in texts])
-        examples.labels.append(labels)
-        examples.lines.append(line)
-        examples.places.append(place)
-    return problems
+    """Reads one set's texts and labels into memory. The arguments are those of `ExampleReader`."""
+    reader = ExampleReader(
+        shards,
+        options,
+        trained,
+        may_be_unlabelled=may_be_unlabelled,
+        multi_label=multi_label,
+        encoding=encoding,
+    )
+    return replace(reader.examples, texts=list(reader.texts()))
 
 
 def _problem_of(texts: list[Any], labels: list[Any], multi_label: bool) -> str | None:
-    if any(isinstance(text, list | dict | bytes | None) for text in texts):
-        return "the text is missing, or is not a string."
-    if any(len(str(text)) > LONGEST_LINE for text in texts):
-        return f"the text has over {LONGEST_LINE:,} characters."
+    for text in texts:
+        if isinstance(text, (list, dict, bytes)):
+            return "the text is not a string."
+        if isinstance(text, str) and len(text) > LONGEST_LINE:
+            return f"the text has over {LONGEST_LINE:,} characters."
     # Without labels an empty text stays, so that predictions line up with the input.
     if labels and all(map(_is_missing, texts)):
         return "the text is missing."
@@ -116,19 +167,17 @@ def _is_missing(cell: Any) -> bool:
     )
 
 
-def _has_labels(table: Table, columns: Columns) -> bool:
+def _has_labels(stream: TableStream, columns: Columns) -> bool:
     """Test sets often keep the column, and leave it empty or at -1."""
-    cells = [cell for name in columns.labels for cell in table.column(name)]
-    return not all(_is_missing(cell) or str(cell).strip() == "-1" for cell in cells)
+    places = [stream.sample.index(name) for name in columns.labels]
+    cells = (row[place] for _, row in stream if not isinstance(row, str) for place in places)
+    return bool(places) and not all(_is_missing(cell) or str(cell).strip() == "-1" for cell in cells)
 
 
-def _skip_or_refuse(problems: list[str], options: TextOptions, forgiven: bool, usable: int) -> None:
-    if not problems:
-        return
-    if not isinstance(options, LabelOptions) or not usable:
-        raise InputError(problems[0])
+def skip_or_refuse(first_problem: str, count: int, options: TextOptions, forgiven: bool = False) -> None:
+    """Raises for a file's bad rows, or with --skip-bad-rows counts them in a warning."""
+    if not isinstance(options, LabelOptions):
+        raise InputError(first_problem)
     if not (options.skip_bad_rows or forgiven):
-        raise InputError(
-            f"{problems[0]} --skip-bad-rows leaves out such rows ({len(problems)} in this file)."
-        )
-    log.warning("left out %d bad rows; the first is %s", len(problems), problems[0])
+        raise InputError(f"{first_problem} --skip-bad-rows leaves out such rows ({count} in this file).")
+    log.warning("left out %d bad rows; the first is %s", count, first_problem)

@@ -5,9 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.files.hub_data import on_disk
 from common.files.splits import split_named
-from common.files.tables import table_format
+from common.files.tables import ENDINGS, table_format
 from common.runtime.errors import InputError
+from recipes.bert.formats.columns import PLAIN_TABLE
+from recipes.bert.formats.split_object import as_folder, is_split_object
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +33,43 @@ def find_splits(data: Path) -> Splits:
         raise InputError(f"--data {data} does not exist")
     if not data.is_dir():
         return Splits([data], {}, {})
+    tables = _tables_in(data)
+    # A workbook is often kept beside the CSV that was saved from it.
+    plain = [path for path in tables if table_format(path) != "excel"]
+    splits = _sorted_into_splits(plain)
+    if not splits.train:
+        splits = _sorted_into_splits(tables)
+    used = {path for shards in (splits.train, *splits.dev.values(), *splits.test.values()) for path in shards}
+    if used and (unused := [path.name for path in tables if path not in used]):
+        log.warning(
+            "not used: %s. Sets are named train, dev, val or test, and are all workbooks or none.",
+            ", ".join(unused[:20]),
+        )
+    return splits
+
+
+def locate(data: Path, cache_dir: Path | None, encoding: str | None) -> Path:
+    """The table or the folder of tables that --data stands for."""
+    data = on_disk(data, cache_dir)
+    return as_folder(data, cache_dir, encoding) if is_split_object(data) else data
+
+
+def _sorted_into_splits(tables: list[Path]) -> Splits:
     found: dict[str, Sets] = {"train": {}, "val": {}, "test": {}}
-    for path in _tables_in(data):
+    for path in tables:
         # Without its ending, and without a shard's number as in train-00000-of-00002.parquet.
         name = re.sub(r"(-\d+-of-\d+[^.]*)?\.\w+(\.gz)?$", "", path.name.lower())
         splits = {split for word in re.split(r"[\W_]+", name) if (split := split_named(word))}
         if len(splits) == 1:  # train_test.csv is neither.
             shards = found[splits.pop()].setdefault(name, [])
             if shards and "-of-" not in path.name:
-                raise InputError(f"{data} has both {shards[0].name} and {path.name}; keep one")
+                raise InputError(f"{path.parent} has both {shards[0].name} and {path.name}; keep one")
             shards.append(path)
     train, dev, test = map(_plainly_named, found.values())
     if len(train) > 1:
-        raise InputError(f"{data} has several training sets ({', '.join(train)}); keep one, or name it train")
+        raise InputError(
+            f"{tables[0].parent} has several training sets ({', '.join(train)}); keep one, or name it train"
+        )
     return Splits(next(iter(train.values()), []), dev, test)
 
 
@@ -54,9 +81,7 @@ def explain_missing(data: Path, wanted: str) -> InputError:
             f" To use one file, name it: --data {tables[0]}"
         )
     folders = ", ".join(sorted(path.name for path in data.glob("[!.]*") if path.is_dir())[:12])
-    return InputError(
-        f"{data} has no .csv, .tsv, .jsonl or .parquet file" + (folders and f". Its folders: {folders}")
-    )
+    return InputError(f"{data} has no {ENDINGS} file{folders and f'. Its folders: {folders}'}\n{PLAIN_TABLE}")
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -65,7 +90,4 @@ def _tables_in(folder: Path) -> list[Path]:
 
 def _plainly_named(sets: Sets) -> Sets:
     """Beside dev.tsv, a file such as MRPC's dev_ids.tsv is something else."""
-    plain = {name: shards for name, shards in sets.items() if split_named(name)}
-    if plain and (others := [shards[0].name for name, shards in sets.items() if name not in plain]):
-        log.info("not using %s", ", ".join(others))
-    return plain or sets
+    return {name: shards for name, shards in sets.items() if split_named(name)} or sets
