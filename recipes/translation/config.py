@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from common.runtime.errors import InputError
-from common.settings import EvalSettings, PackSettings, PredictSettings, Recipe, Settings
+from common.settings import EvalSettings, PackSettings, PredictToFile, Recipe, Settings
 from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 
 Direction = tuple[str, str]
@@ -65,6 +65,8 @@ class Config(Files, Search, Settings):
     """A sequence-to-sequence model to fine-tune, by name or folder. Default: a new Transformer."""
     tokenizer: Free[str | None] = None
     """For a new Transformer: a tokenizer's name, folder or tokenizer.json. Default: learnt from the data."""
+    plain_only: bool = True
+    """In --data, find only aligned text, TSV and JSON Lines, and no sets in other formats."""
     vocab_size: Annotated[int, Meta(ge=300, le=2**20)] = 32_000
     """The most subwords that are learnt, for all languages together."""
     prefix: str | None = None
@@ -112,7 +114,7 @@ class EvalConfig(ScoredFiles, Search, EvalSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(Languages, Search, PredictSettings):
+class PredictConfig(Languages, Search, PredictToFile):
     """Translates a text file, line for line."""
 
 
@@ -141,6 +143,7 @@ def base() -> Config:
         average_last=5,
         average_every=1500,
         length_penalty=0.6,
+        plain_only=False,
     )
 
 
@@ -199,13 +202,20 @@ def laptop() -> Config:
         max_tokens=1024,
         group_by_length=True,
         eval_every=2500,
+        plain_only=False,
     )
 
 
 def finetune() -> Config:
     """A pretrained T5."""
     return Config(
-        model="google-t5/t5-small", lr=3e-4, warmup=0.05, epochs=3, max_tokens=4096, group_by_length=True
+        model="google-t5/t5-small",
+        lr=3e-4,
+        warmup=0.05,
+        epochs=3,
+        max_tokens=4096,
+        group_by_length=True,
+        plain_only=False,
     )
 
 

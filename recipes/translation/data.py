@@ -19,14 +19,16 @@ from transformers import PreTrainedTokenizerFast
 
 from common.data import mixing_weights
 from common.files.cache import cached
+from common.files.duplicates import Ids, content_id, warn_of_shared
 from common.files.hub_data import on_disk
 from common.files.source import digest_source
 from common.runtime.errors import InputError
+from common.runtime.waiting import counted
 from recipes.translation import vocabulary
 from recipes.translation.card import Card
 from recipes.translation.config import Config, Direction, Files
 from recipes.translation.demo import demo_folder
-from recipes.translation.formats.pairs import PairSet
+from recipes.translation.formats.pairs import PLAIN_TABLE, PairSet
 from recipes.translation.formats.splits import find_sets, packed_directions
 from recipes.translation.tokens import Cleaning, TokenPairs, mapped_lengths, write_tokens
 
@@ -56,7 +58,13 @@ class Summary:
     """Of the texts, so that it is the same for plain, gzipped and packed files."""
 
 
-def locate(data: Path | None, cache_dir: Path | None, files: Files, encoding: str | None = None) -> Sets:
+def locate(
+    data: Path | None,
+    cache_dir: Path | None,
+    files: Files,
+    encoding: str | None = None,
+    plain_only: bool = False,
+) -> Sets:
     """Finds the files of every split and direction, without reading them. None detects the encoding."""
     is_demo = not (data or files.train_files)
     folder = demo_folder(cache_dir) if is_demo else on_disk(data or Path(), cache_dir)
@@ -65,7 +73,7 @@ def locate(data: Path | None, cache_dir: Path | None, files: Files, encoding: st
     def find(split: str, wanted: list[Direction]) -> list[PairSet]:
         # The working folder is only where named files are, and no place to search.
         is_there = data or is_demo or getattr(files, f"{split}_files")
-        return find_sets(folder, split, wanted, files, encoding) if is_there else []
+        return find_sets(folder, split, wanted, files, encoding, plain_only) if is_there else []
 
     train = sorted(find("train", directions), key=lambda found: directions.index(found.direction))
     trained = list(dict.fromkeys(found.direction for found in train))
@@ -73,8 +81,8 @@ def locate(data: Path | None, cache_dir: Path | None, files: Files, encoding: st
         # Many corpora pair each language with English alone.
         if source not in (s for s, _ in trained) or target not in (t for _, t in trained):
             raise InputError(
-                f"{folder} has no train.{source} and train.{target}, train.tsv or train.jsonl."
-                " Name other files with --train-files SOURCE TARGET."
+                f"{folder} has no train.{source} and train.{target}, and no table named train."
+                f" Name other files with --train-files SOURCE TARGET.\n{PLAIN_TABLE}"
             )
         log.warning("%s to %s has no training pairs, and is left out", source, target)
     return Sets(trained, train, find("val", trained), find("test", trained))
@@ -82,18 +90,37 @@ def locate(data: Path | None, cache_dir: Path | None, files: Files, encoding: st
 
 def summarise(pairs: PairSet, cache_dir: Path | None) -> Summary:
     """Reads the set through once, so that a fault in it shows before any long work."""
+    return Summary(*json.loads((_surveyed(pairs, cache_dir) / "summary.json").read_text()))
 
+
+def summarise_all(sets: Sets, cache_dir: Path | None) -> dict[PairSet, Summary]:
+    """Also warns of scored pairs that are trained on."""
+    folders = {pairs: _surveyed(pairs, cache_dir) for pairs in sets.train + sets.val + sets.test}
+    ids: dict[PairSet, Ids] = {
+        pairs: np.memmap(folder / "ids", "<u8", "r") for pairs, folder in folders.items()
+    }
+    for pairs in sets.val + sets.test:
+        trained = [ids[other] for other in sets.train if other.direction == pairs.direction]
+        warn_of_shared(trained, ids[pairs], pairs.name, "pairs")
+    return {
+        pairs: Summary(*json.loads((folder / "summary.json").read_text()))
+        for pairs, folder in folders.items()
+    }
+
+
+def _surveyed(pairs: PairSet, cache_dir: Path | None) -> Path:
     def build(folder: Path) -> None:
         digest, count = hashlib.sha256(), 0
-        for source, target in pairs:
-            digest.update(f"{source}\n{target}\n".encode())
-            count += 1
+        with (folder / "ids").open("wb") as ids:
+            for source, target in counted(pairs, f"reading {pairs.name}", unit="pairs"):
+                digest.update(both := f"{source}\n{target}\n".encode())
+                ids.write(content_id(both))
+                count += 1
         if not count:
             raise InputError(f"{pairs.paths[0]} is empty")
         (folder / "summary.json").write_text(json.dumps([count, digest.hexdigest()]))
 
-    folder = cached(cache_dir, "pairs", [_code(), pairs.files_digest(), pairs.direction], build)
-    return Summary(*json.loads((folder / "summary.json").read_text()))
+    return cached(cache_dir, "pairs", [_code(), pairs.files_digest(), pairs.direction], build)
 
 
 def learnt_vocabulary(sets: Sets, summaries: dict[PairSet, Summary], config: Config) -> Any:

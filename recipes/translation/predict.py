@@ -1,25 +1,20 @@
 """`samestep eval` and `samestep predict`: a saved translator on other text."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 
-from common.files.atomic import write_text
 from common.files.hub_data import on_disk
-from common.files.lines import read_lines
-from common.files.results import write_rows
-from common.files.tables import table_format
 from common.runtime.errors import InputError
-from common.training import report_scores
+from common.runtime.waiting import counted
+from common.training import report_scores, write_predictions
 from common.world import World
 from recipes.translation.card import Card
 from recipes.translation.config import EvalConfig, PredictConfig, Search
+from recipes.translation.formats.pairs import is_table, sentences_in
 from recipes.translation.formats.splits import find_sets
 from recipes.translation.model import Translator, load
 from recipes.translation.scoring import score
 from recipes.translation.search import translate
-
-log = logging.getLogger(__name__)
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
@@ -49,18 +44,24 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     directions = config.directions(card.directions)
     if len({card.prefix(direction) for direction in directions}) > 1:
         raise InputError(f"the model translates {card.described}. Choose one with --tgt and --src.")
-    if table_format(config.input):
+    if is_table(config.input):
         raise InputError(
             f"{config.input} is a table, but --input takes a text file with a source on each line"
         )
-    lines = list(read_lines(config.input, config.encoding))
-    found = translate(_load(folder, config, world), lines, directions[0], config, world)
-    if found and config.output.suffix.lower() in (".jsonl", ".csv", ".tsv"):
-        rows = [{"source": line, "prediction": guess} for line, guess in zip(lines, found, strict=True)]
-        world.on_main(lambda: write_rows(config.output, rows))
-    else:
-        world.on_main(lambda: write_text(config.output, "".join(f"{line}\n" for line in found)))
-    log.info("wrote %d lines to %s", len(found), config.output)
+    # A first reading finds any fault before the long work.
+    count = sum(
+        1 for _ in counted(sentences_in(config.input, config.encoding), f"reading {config.input.name}")
+    )
+    translator = _load(folder, config, world)
+
+    def translated(lines: list[str]) -> list[dict[str, str]]:
+        found = translate(translator, lines, directions[0], config, world)
+        return [{"source": line, "prediction": guess} for line, guess in zip(lines, found, strict=True)]
+
+    as_text = config.output.suffix.lower() not in (".jsonl", ".csv", ".tsv")
+    write_predictions(
+        config.output, sentences_in(config.input, config.encoding), count, translated, world, as_text
+    )
 
 
 def _load(folder: Path, search: Search, world: World) -> Translator:

@@ -1,5 +1,6 @@
 """Corpus BLEU and chrF from sacrebleu, on detokenised text and with every line counted."""
 
+import re
 from collections.abc import Iterator
 
 from sacrebleu.metrics import BLEU, CHRF
@@ -8,6 +9,7 @@ from common.runtime.errors import InputError
 from common.settings import Machine
 from common.training import Exhibit, Listing, Scores, predict_rows
 from common.world import World
+from recipes.translation.formats.languages import language_of
 from recipes.translation.formats.pairs import PairSet
 from recipes.translation.loss import row_losses
 from recipes.translation.model import Translator
@@ -18,7 +20,21 @@ LOWER_IS_BETTER = {"bleu": False, "chrf": False, "loss": True}
 """For each metric that --metric may name."""
 METRICS = tuple(LOWER_IS_BETTER)
 # These are written without spaces, so the usual tokeniser would take a sentence for one word.
-_BLEU_TOKENISERS = {"zh": "zh", "zho": "zh", "ja": "char", "jpn": "char", "th": "char", "tha": "char"}
+_BLEU_TOKENISERS = {"zh": "zh"} | dict.fromkeys(("ja", "th", "lo", "km", "my", "bo"), "char")
+_HAN = "[\u3400-\u9fff]"
+_OTHERS_WITHOUT_SPACES = "[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]"
+"""Kana, Thai, Lao, Tibetan, Burmese and Khmer."""
+
+
+def bleu_tokeniser(language: str, references: list[str]) -> str:
+    """By the language, under any of its names, or else by the references' script."""
+    if tokeniser := _BLEU_TOKENISERS.get(language_of(re.split("[-_]", language)[0]) or ""):
+        return tokeniser
+    text = "".join(references)
+    han, others = (len(re.findall(script, text)) for script in (_HAN, _OTHERS_WITHOUT_SPACES))
+    if 3 * (han + others) <= sum(map(str.isalpha, text)):
+        return "13a"
+    return "zh" if han > 10 * others else "char"
 
 
 def score(translator: Translator, pairs: PairSet, machine: Machine, world: World) -> Scores:
@@ -27,8 +43,10 @@ def score(translator: Translator, pairs: PairSet, machine: Machine, world: World
     sources, references = (list(side) for side in zip(*rows, strict=True))
     found = translate(translator, sources, pairs.direction, machine, world)
 
-    language = pairs.direction[1].lower().replace("_", "-").partition("-")[0]
-    judges = {"bleu": BLEU(tokenize=_BLEU_TOKENISERS.get(language, "13a"), force=True), "chrf": CHRF()}
+    judges = {
+        "bleu": BLEU(tokenize=bleu_tokeniser(pairs.direction[1], references), force=True),
+        "chrf": CHRF(),
+    }
     metrics = {name: judge.corpus_score(found, [references]).score for name, judge in judges.items()}
     prefix = translator.card.prefix(pairs.direction)
     metrics["loss"] = _loss(translator, [prefix + source for source in sources], references, machine, world)

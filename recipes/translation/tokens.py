@@ -16,6 +16,7 @@ from torch import Tensor
 
 from common.files.cache import cached
 from common.files.ragged import Ragged, write_ragged
+from common.runtime.waiting import counted
 from recipes.translation.config import Config
 from recipes.translation.formats.pairs import PairSet
 
@@ -61,7 +62,7 @@ def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning
 
     def kept() -> Iterator[list[int]]:
         nonlocal with_unknown
-        stream = iter(pairs)
+        stream = counted(pairs, f"tokenising {pairs.name}", unit="pairs")
         while chunk := list(islice(stream, _CHUNK)):
             encoded = tokenizer(
                 [prefix + source for source, _ in chunk],

@@ -21,10 +21,8 @@ from recipes.translation.tokens import Collator
 def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
     metric = choose_metric(config.metric, "bleu", METRICS)
-    sets = data.locate(config.data, config.cache_dir, config)
-    summaries = {
-        pairs: data.summarise(pairs, config.cache_dir) for pairs in sets.train + sets.val + sets.test
-    }
+    sets = data.locate(config.data, config.cache_dir, config, config.encoding, config.plain_only)
+    summaries = data.summarise_all(sets, config.cache_dir)
     inputs = {f"the set {pairs.name}": summary.digest for pairs, summary in summaries.items()}
 
     seed_weights(config.seed)

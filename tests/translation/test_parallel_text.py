@@ -98,7 +98,7 @@ def test_a_table_is_never_taken_for_another_pair_of_languages(tmp_path):
 
 
 def test_files_that_are_passed_over_are_named(tmp_path, caplog):
-    others = ["train.fr.tsv", "train.fra-eng.tsv", "train_fr_es.tsv", "train.csv", "val.ger"]
+    others = ["train.fr.tsv", "train.fra-eng.tsv", "train_fr_es.tsv", "val.ger"]
     for name in [*others, "train_en_web.tsv", "devtest.tsv"]:
         write_lines(tmp_path / name, ["dog\tHund"])
     assert list(found(tmp_path)) == ["train_en_web", "devtest"]

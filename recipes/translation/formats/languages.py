@@ -58,8 +58,8 @@ def _columns(names: tuple[str, ...], language: str) -> list[str]:
 
 
 def _without_variety(name: str) -> str:
-    """`de` of de_de, and `deu` of deu_latn."""
-    return re.sub(r"^([a-z]{2,3})_([a-z]{2}|[a-z]{4})$", r"\1", name)
+    """`de` of de_de, `deu` of deu_latn, `zh` of zh_hans_cn, and `es` of es_419."""
+    return re.sub(r"^([a-z]{2,3})_([a-z]{2}|[a-z]{4}|[a-z]{4}_[a-z]{2}|\d{3})$", r"\1", name)
 
 
 @cache

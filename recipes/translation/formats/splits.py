@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from common.files.splits import split_named
@@ -13,13 +13,15 @@ from common.runtime.errors import InputError
 from common.runtime.runs import read_typed_record
 from recipes.translation.config import Direction, ScoredFiles
 from recipes.translation.formats.languages import language_of, names_pair, spellings
-from recipes.translation.formats.pairs import PairSet, is_table
+from recipes.translation.formats.pairs import PLAIN_TABLE, PairSet, is_table
 
 log = logging.getLogger(__name__)
 
 PACK_RECORD = "pairs.json"
 # The names of WMT, IWSLT and FLORES: newsdev2016, newstest2014, tst2013, devtest.
-_MORE_SPLIT_NAMES = {"val": "newsdev", "test": r"(news|dev)?te?st\w*"}
+_MORE_SPLIT_NAMES = {"val": "news(discuss)?dev", "test": r"(news(discuss)?|wmt|dev)?te?st(set|ing)?"}
+_LIKE_A_TEST = r"(news|dev)?te?st\w*"
+_ENDINGS = r"(\.(txt|tsv|jsonl|ndjson|json|csv|parquet|xls[xm]|sgml?|xml|tmx|xlf|\w*xliff))?(\.gz)?$"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,12 @@ def packed_directions(data: Path) -> list[Direction]:
 
 
 def find_sets(
-    data: Path, split: str, directions: list[Direction], files: ScoredFiles, encoding: str | None = None
+    data: Path,
+    split: str,
+    directions: list[Direction],
+    files: ScoredFiles,
+    encoding: str | None = None,
+    plain_only: bool = False,
 ) -> list[PairSet]:
     """The sets of one split, for each (source, target) direction. Nothing is read yet.
 
@@ -55,6 +62,7 @@ def find_sets(
         directions: With several, each set's name ends in its own, as in val.en-de.
         files: Flags such as --val-files, which take the place of searching the folder.
         encoding: That of the text files. None detects it.
+        plain_only: In a folder, find only aligned text, TSV and JSON Lines.
     """
     if not data.exists():
         raise InputError(f"{data} does not exist")
@@ -63,12 +71,14 @@ def find_sets(
     elif data.is_file():
         if not is_table(data):
             raise InputError(
-                f"{data} is not a table (.tsv or .jsonl). For two aligned files, give their folder."
+                f"{data} is not a table, TMX or XLIFF. For two aligned files, give their folder."
+                f"\n{PLAIN_TABLE}"
             )
         sets = [PairSet(split, direction, (data,)) for direction in directions if split == "train"]
     else:
         paths = [path for path in sorted(data.glob("[!.]*")) if path.is_file() and _split_of(path) == split]
-        sets = [found for direction in directions for found in _in_folder(data, paths, split, direction)]
+        usable = [path for path in paths if _is_plain(path) or not plain_only]
+        sets = [found for direction in directions for found in _in_folder(data, usable, split, direction)]
         _warn_of_unused(paths, sets, directions)
     if len(directions) > 1:
         sets = [
@@ -110,29 +120,61 @@ def _in_folder(folder: Path, listed: list[Path], split: str, direction: Directio
             yield PairSet(packed.name, direction, (folder / Path(packed.folder).name,))
         return
     paths = [path for path in listed if _may_hold(path, direction)]
+    plain = list(_paired([path for path in paths if _is_plain(path)], direction))
+    yield from plain
+    others = list(
+        _paired(_one_side_each([path for path in paths if not _is_plain(path)], direction), direction)
+    )
+    # WMT has another test set for the way back, and a corpus often comes in several formats at once.
+    editions = {_words(found.paths[0])[0] for found in others if names_pair(found.name, direction)}
+    for found in others:
+        is_back = names_pair(found.name, direction[::-1]) and _words(found.paths[0])[0] in editions
+        if not is_back and found.name not in (other.name for other in plain):
+            yield found
+
+
+def _paired(paths: list[Path], direction: Direction) -> Iterator[PairSet]:
     aligned = [path for path in paths if not is_table(path)]
     sources, targets = (_by_name(aligned, language) for language in direction)
     for name, path in (sources | targets).items():
         if name in sources and name in targets:
             yield PairSet(name, direction, (sources[name], targets[name]))
         # With a file of a third language beside it, this set just isn't of this direction.
-        elif not any(name == _stem(other).rpartition(".")[0] for other in paths if other != path):
+        elif _is_plain(path) and not any(
+            name == _stem(other).rpartition(".")[0] for other in paths if other != path
+        ):
             raise InputError(f"{path} has no file of the other language beside it")
     for name, path in _by_name([path for path in paths if is_table(path)], None).items():
         if name in sources and name in targets:
-            raise InputError(f"{folder} has {name} both as {path.name} and as {sources[name].name}; keep one")
+            raise InputError(
+                f"{path.parent} has {name} both as {path.name} and as {sources[name].name}; keep one"
+            )
         yield PairSet(name, direction, (path,))
+
+
+def _is_plain(path: Path) -> bool:
+    if kind := table_format(path):
+        return kind in ("tsv", "json")
+    return not is_table(path) and not re.search(r"\.(sgml?|xml)(\.gz)?$", path.name, re.IGNORECASE)
+
+
+def _one_side_each(paths: list[Path], direction: Direction) -> list[Path]:
+    """Where WMT has a language both as -src and as -ref, the one that fits the direction."""
+    role = rf"-(src\.{direction[0]}|ref\.{direction[1]})\."
+    fitting = {_stem(path): path for path in paths if re.search(role, path.name)}
+    return [path for path in paths if fitting.get(_stem(path), path) == path]
 
 
 def _warn_of_unused(paths: list[Path], sets: list[PairSet], directions: list[Direction]) -> None:
     used = {path for found in sets for path in found.paths}
     ours = {word for direction in directions for language in direction for word in spellings(language)}
     unused = [
-        path.name for path in paths if path not in used and (table_format(path) or ours & set(_words(path)))
+        path.name for path in paths if path not in used and (is_table(path) or ours & set(_words(path)))
     ]
     if unused:
         log.warning(
-            "not used, since they are not aligned files, .tsv or .jsonl named for these languages: %s",
+            "not used, since they are not named for these languages, or are another form of a set: %s."
+            " --train-files, --val-files and --test-files take any file.",
             ", ".join(unused),
         )
 
@@ -152,7 +194,9 @@ def _by_name(paths: list[Path], language: str | None) -> dict[str, Path]:
 
 
 def _stem(path: Path) -> str:
-    return re.sub(r"(\.(txt|tsv|jsonl|ndjson|json))?(\.gz)?$", "", path.name, flags=re.IGNORECASE)
+    """Without the ending, and of WMT's SGML without the -src or -ref that would part two files of a set."""
+    name = re.sub(r"-(src|ref)(?=\.[\w-]+\.sgm)", "", path.name)
+    return re.sub(_ENDINGS, "", name, flags=re.IGNORECASE)
 
 
 def _without(stem: str, language: str) -> str | None:
@@ -184,8 +228,8 @@ def _words(path: Path) -> list[str]:
 
 
 def _split_of(path: Path) -> str | None:
-    for word in _words(path):
-        without_year = re.sub(r"\d+$", "", word)
-        if split := split_named(without_year, _MORE_SPLIT_NAMES):
-            return split
-    return None
+    """A word that only begins like "test", as testament does, yields to any word that names a split."""
+    words = [re.sub(r"\d+$", "", word) for word in _words(path)]
+    named = (split_named(word, _MORE_SPLIT_NAMES) for word in words)
+    loosely = ("test" for word in words if re.fullmatch(_LIKE_A_TEST, word))
+    return next(filter(None, chain(named, loosely)), None)
