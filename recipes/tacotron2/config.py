@@ -87,7 +87,7 @@ class Vocoding:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Vocoding, Layout, Audio, Settings):
-    """Trains on an LJSpeech folder, or on a list of path|text or path|text|speaker. A token is a frame."""
+    """Trains on a speech corpus's folder, or on a list or table of paths and texts. A token is a frame."""
 
     val_list: Free[Path | None] = None
     """The validation recordings. Default: found in --data, or else held out."""
@@ -95,6 +95,8 @@ class Config(Vocoding, Layout, Audio, Settings):
     """Validate on this fraction of the recordings. Default without a list: a twentieth, and at most 100."""
     split_seed: Whole = 0
     """Chooses the held-out recordings, so that a sweep over --seed keeps them."""
+    split_duplicates: bool = True
+    """Let copies of one recording be both held out and trained on."""
     max_seconds: Positive = 20.0
     """Drop and count longer training recordings."""
     text: TextMode = "english"
@@ -187,6 +189,7 @@ def paper() -> Config:
         max_steps=150_000,
         global_batch=64,
         group_by_length=True,
+        split_duplicates=False,
         eval_every=1000,
     )
 
@@ -209,6 +212,7 @@ def laptop() -> Config:
         epochs=20,
         global_batch=16,
         group_by_length=True,
+        split_duplicates=False,
         eval_every=250,
     )
 
@@ -255,6 +259,7 @@ def quick() -> Config:
         global_batch=12,
         group_by_length=True,
         eval_every=400,
+        split_duplicates=False,
         metric="distance",
     )
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from common.data import Purpose, key
 from common.data.order import permute
 from common.files.digest import digest_value
+from common.files.duplicates import Ids, as_ids, content_id, held_together, warn_of_shared
 from common.files.ragged import Ragged
 from common.runtime.errors import InputError
 from common.runtime.runs import model_folder
@@ -24,7 +26,7 @@ from recipes.tacotron2.config import Audio, Config, Layout
 from recipes.tacotron2.demo import demo_folder
 from recipes.tacotron2.formats.lists import Recording, find_lists, read_list, recordings_for_testing
 from recipes.tacotron2.mels import cached_mels
-from recipes.tacotron2.text import cached_symbols
+from recipes.tacotron2.text import cached_symbols, warn_unless_english
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def collate(rows: Sequence[Row]) -> Batch:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Clip:
     """A recording whose spectrogram is in the cache."""
 
@@ -111,10 +113,17 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
     if not train_list:
         raise InputError(f"{data} has no metadata.csv or train.txt")
     val_list = config.val_list or found_list
-    if val_list and config.holdout:
-        raise InputError(f"--holdout makes a validation set, but {val_list} is one already")
     listed = read_list(train_list, config.encoding)
     val_listed = read_list(val_list, config.encoding) if val_list else []
+    if val_listed and not config.val_list and _has_other_speakers(val_listed, listed):
+        log.warning(
+            "%s has only speakers that are not trained on, so recordings are held out instead", val_list
+        )
+        val_list, val_listed = None, []
+    if val_list and config.holdout:
+        raise InputError(f"--holdout makes a validation set, but {val_list} is one already")
+    if config.data:
+        warn_unless_english([entry.text for entry in listed], config.text, config.language)
     # metadata.csv names every recording, those of the other lists among them.
     held = {
         recording.path.resolve() for recording in val_listed + recordings_for_testing(data, config.encoding)
@@ -136,6 +145,7 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
         raise InputError(f"no recording of {train_list} is left to train on")
     if not val_list:
         train, val = _held_out(train, config)
+    warn_of_shared([_ids(train)], _ids(val), "val", "recordings")
     longest = max(train, key=lambda clip: clip.frames)
     for name, limit in {"--max-tokens": config.max_tokens, "--device-tokens": config.device_tokens}.items():
         if limit and longest.frames > limit:
@@ -156,14 +166,28 @@ def load_corpus(config: Config) -> tuple[Card, Speech, Speech | None]:
     return card, Speech(train, mels, card), Speech(val, mels, card) if val else None
 
 
+def _has_other_speakers(val: list[Recording], train: list[Recording]) -> bool:
+    """As in Common Voice, whose splits are made for recognition."""
+    speakers = {entry.speaker for entry in val}
+    return all(speakers) and speakers.isdisjoint(entry.speaker for entry in train)
+
+
+def _ids(clips: list[Clip]) -> Ids:
+    return as_ids(b"".join(content_id(clip.digest.encode()) for clip in clips))
+
+
 def _held_out(clips: list[Clip], config: Config) -> tuple[list[Clip], list[Clip]]:
     """Splits clips into training and validation: by default 5%, and at most 100."""
-    wanted = max(1, round(config.holdout * len(clips)) if config.holdout else min(len(clips) // 20, 100))
-    order = permute(np.arange(len(clips)), len(clips), key(config.split_seed, Purpose.SPLIT)).tolist()
-    # Each speaker's last row in the shuffled order stays in training.
-    staying = set({clips[row].recording.speaker: row for row in order}.values())
-    held = set([row for row in order if row not in staying][:wanted])
-    return [clip for row, clip in enumerate(clips) if row not in held], [clips[row] for row in sorted(held)]
+
+    def hold_out(rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        wanted = max(1, round(config.holdout * len(rows)) if config.holdout else min(len(rows) // 20, 100))
+        order = permute(np.arange(len(rows)), len(rows), key(config.split_seed, Purpose.SPLIT)).tolist()
+        # Each speaker's last row in the shuffled order stays in training.
+        staying = set({clips[rows[place]].recording.speaker: place for place in order}.values())
+        return np.isin(np.arange(len(rows)), [place for place in order if place not in staying][:wanted])
+
+    held = held_together(_ids(clips), hold_out, config.split_duplicates)
+    return list(compress(clips, ~held)), list(compress(clips, held))
 
 
 def _card(train: list[Clip], config: Config) -> Card:

@@ -2,18 +2,19 @@
 
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
 from common.files.cache import cached
-from common.files.digest import digest_file
+from common.files.digest import digest_file, file_stamps
 from common.files.ragged import Ragged, write_ragged
 from common.files.source import digest_source
 from common.files.threads import map_in_threads
 from common.runtime.errors import InputError
+from common.runtime.waiting import counted
 from recipes.tacotron2.audio import Floats, mel_filters, mel_of_file
 from recipes.tacotron2.config import Audio
 
@@ -33,12 +34,12 @@ def _digests(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
     """Remembered by path and date, or every rank would read all recordings at every start."""
 
     def build(folder: Path) -> None:
-        digests = list(map_in_threads(digest_file, paths))
+        digests = list(counted(map_in_threads(digest_file, paths), "taking checksums", len(paths), "files"))
         (folder / "digests.json").write_text(json.dumps(digests))
 
-    statuses = ((os.fsencode(path.absolute()), path.stat()) for path in paths)
-    dates = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]
-    return json.loads((cached(cache_dir, "recordings", dates, build) / "digests.json").read_text())
+    return json.loads(
+        (cached(cache_dir, "recordings", file_stamps(paths), build) / "digests.json").read_text()
+    )
 
 
 def _build(folder: Path, paths: Sequence[Path], audio: Audio) -> None:
@@ -53,7 +54,7 @@ def _build(folder: Path, paths: Sequence[Path], audio: Audio) -> None:
 
     def mels() -> Iterator[Floats]:
         # Faults are collected, so that one message names all bad recordings.
-        for outcome in map_in_threads(compute, paths):
+        for outcome in counted(map_in_threads(compute, paths), "computing spectrograms", len(paths), "files"):
             if isinstance(outcome, InputError):
                 faults.append(str(outcome))
             else:
@@ -63,4 +64,19 @@ def _build(folder: Path, paths: Sequence[Path], audio: Audio) -> None:
     if faults:
         raise InputError(
             "\n".join([*faults[:20], f"Unusable recordings: {len(faults)}. Take them off the list."])
+        )
+    _warn_of_low_rates(paths, audio)
+
+
+def _warn_of_low_rates(paths: Sequence[Path], audio: Audio) -> None:
+    rates = map_in_threads(lambda path: soundfile.info(path).samplerate, paths)
+    if low := [rate for rate in rates if rate < 2 * audio.highest_hz]:
+        log.warning(
+            "%d of %d recordings are sampled at as little as %d Hz, so the upper mel bands stay empty."
+            " --sample-rate %d --highest-hz %d fits them.",
+            len(low),
+            len(paths),
+            min(low),
+            min(low),
+            min(low) // 2,
         )

@@ -13,6 +13,7 @@ import numpy as np
 from common.files.atomic import write_json_lines, writing
 from common.files.lines import read_lines
 from common.runtime.errors import InputError
+from common.runtime.waiting import counted, working
 from common.training import predict_rows, report_scores
 from common.world import World
 from recipes.tacotron2.audio import FLOOR, Floats, as_wav, read_sound, trimmed
@@ -31,8 +32,8 @@ log = logging.getLogger(__name__)
 
 _LISTING = "speech.jsonl"
 _PAUSE_SECONDS = 0.3
-# Every rank holds the mels of so many recordings at a time.
-_RECORDINGS_AT_ONCE = 1024
+# Every rank holds the mels of so many lines at a time. The others wait while rank 0 turns them into sound.
+_LINES_AT_ONCE = 256
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
@@ -65,14 +66,13 @@ def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
     lines = {number: line for number, line in numbered if line.strip()}
     if not lines:
         raise InputError(f"{config.input} has no text")
-    rows, counts = _sentences_as_rows(lines, card, config)
+    if empty := max(lines) - len(lines):
+        log.info("%d empty lines get no file. Each file has the number of its line.", empty)
+    by_line = _sentences_as_rows(lines, card, config)
     vocode = load_vocoder(config, card.audio, world.device)
-
     pace: dict[str, Any] = {"pace": config.pace} if config.pace != 1 else {}
     speak = partial(type(model).speak, max_seconds=config.max_seconds, **pace)
-    spoken = predict_rows(
-        model, speak, rows, config, world, collate=collate, lengths=[len(row[0]) for row in rows]
-    )
+    listing: list[dict[str, Any]] = []
 
     def write(number: int, sentences: list[Utterance]) -> dict[str, Any]:
         path, rate = output / f"{number:04d}.wav", card.audio.frames_per_second
@@ -93,23 +93,29 @@ def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
             "stopped": all(sentence.stopped for sentence in sentences),
         }
 
-    def write_all() -> None:
-        if config.vocoder:
+    def write_some(numbers: list[int], spoken: list[Utterance]) -> None:
+        if config.vocoder and not listing:
             check_fit(vocode, spoken[0].mel, card.audio)
         remaining = iter(spoken)
-        by_line = [list(islice(remaining, count)) for count in counts]
         with writing(output):
             output.mkdir(parents=True, exist_ok=True)
-            write_json_lines(output / _LISTING, list(map(write, lines, by_line)))
+            for number in numbers:
+                listing.append(write(number, list(islice(remaining, len(by_line[number])))))
+                work.done += 1
 
-    world.on_main(write_all)
+    with working("speaking", len(lines), "lines") as work:
+        waiting = iter(lines)
+        while numbers := list(islice(waiting, _LINES_AT_ONCE)):
+            rows = [row for number in numbers for row in by_line[number]]
+            lengths = [len(row[0]) for row in rows]
+            spoken = predict_rows(model, speak, rows, config, world, collate=collate, lengths=lengths)
+            world.on_main(partial(write_some, numbers, spoken))
+    world.on_main(lambda: write_json_lines(output / _LISTING, listing))
     log.info("wrote %d WAV files to %s", len(lines), output)
 
 
-def _sentences_as_rows(
-    lines: dict[int, str], card: Card, config: PredictConfig
-) -> tuple[list[Row], list[int]]:
-    """Rows in the training set's form, so that the same function pads them, and how many each line has."""
+def _sentences_as_rows(lines: dict[int, str], card: Card, config: PredictConfig) -> dict[int, list[Row]]:
+    """Each line's sentences in the training set's form, so that the same function pads them."""
     places = [f"{config.input}, line {number}" for number in lines]
     texts, _, names = zip(*(line.partition("|") for line in lines.values()), strict=True)
     by_line = [sentences_of(symbols) for symbols in symbols_of(texts, places, card.text, card.language)]
@@ -120,8 +126,10 @@ def _sentences_as_rows(
         for name, place in zip(names, places, strict=True)
     ]
     no_mel = np.zeros((0, card.audio.bands), np.float32)
-    rows = [(row, speakers[line], no_mel) for row, line in zip(letters, line_of, strict=True)]
-    return rows, list(map(len, by_line))
+    rows = ((row, speakers[line], no_mel) for row, line in zip(letters, line_of, strict=True))
+    return {
+        number: list(islice(rows, len(sentences))) for number, sentences in zip(lines, by_line, strict=True)
+    }
 
 
 def _follow_recordings(model: Voice, config: PredictConfig, world: World) -> None:
@@ -141,8 +149,9 @@ def _follow_recordings(model: Voice, config: PredictConfig, world: World) -> Non
                 (output / f"{row + 1:04d}.wav").write_bytes(as_wav(padded, card.audio.sample_rate))
                 np.save(output / f"{row + 1:04d}.npy", mel.T)
 
-    for first in range(0, len(speech), _RECORDINGS_AT_ONCE):
-        rows = range(len(speech))[first : first + _RECORDINGS_AT_ONCE]
+    firsts = range(0, len(speech), _LINES_AT_ONCE)
+    for first in counted(firsts, "following the recordings", len(firsts), "parts"):
+        rows = range(len(speech))[first : first + _LINES_AT_ONCE]
         some, lengths = [speech[row] for row in rows], speech.frames[rows]
         mels = predict_rows(model, _following, some, config, world, collate=collate, lengths=lengths)
         world.on_main(partial(write, rows, mels))

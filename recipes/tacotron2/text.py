@@ -12,6 +12,7 @@ from common.files.cache import cached
 from common.files.source import digest_source
 from common.files.threads import map_in_threads
 from common.runtime.errors import InputError
+from common.runtime.waiting import counted
 from recipes.tacotron2 import arpabet, english, espeak
 
 log = logging.getLogger(__name__)
@@ -25,11 +26,32 @@ _MARKS = str.maketrans(
 )
 # A full stop, comma or colon inside a number or an address is espeak-ng's to read.
 _PUNCTUATION = re.compile(r"""((?:\s*(?:["()!?;]|[.,:](?!\w)|--+|(?<!\S)-(?!\S)))+\s*)""")
+# These make up a fifth of English, and are rare in its neighbours.
+_COMMONEST = ("the", "and", "of", "to", "that", "you", "it", "for", "with", "this", "your", "have", "not")
 _SENTENCE = re.compile(
     r"""(?x) .{30,300}? (?: [.!?\u0964\u06d4\u061f]["')\u201d\u00bb]*\s | [\u3002\uff01\uff1f] )
     | .{1,300}$
     | .{30,300} (?: [,;:\u060c]\s | [\uff0c\u3001] ) | .{1,300}\s | .{300}"""
 )
+
+
+def warn_unless_english(texts: Sequence[str], mode: str, language: str) -> None:
+    """The default modes would read any Latin script without an error, but with English numbers and sounds."""
+    if not (mode == "english" or (mode == "phonemes" and language.lower().partition("-")[0] == "en")):
+        return
+    sample = [text for text in texts[:: 1 + len(texts) // 1000] if not arpabet.IN_BRACES.search(text)]
+    accented = [text for text in sample if any(sign.isalpha() and not sign.isascii() for sign in text)]
+    words = [word for text in sample for word in re.findall(r"\w+", text.lower())]
+    # Single words and digits have none of the commonest words either.
+    are_sentences = len(words) >= max(50, 4 * len(sample))
+    if 5 * len(accented) > len(sample) or (
+        are_sentences and 25 * sum(map(_COMMONEST.count, words)) < len(words)
+    ):
+        log.warning(
+            "the transcripts don't look English, such as %r, but are read as that. Give --text plain for"
+            " their letters, or --text phonemes with their --language.",
+            (accented or sample)[0],
+        )
 
 
 def normalised(text: str, mode: str) -> str:
@@ -42,14 +64,15 @@ def symbols_of(texts: Sequence[str], places: Sequence[str], mode: str, language:
     """The texts as a model with this `--text` reads them. `places` name them in messages."""
     if mode in ("phonemes", "ipa"):
         spell = partial(_as_phonemes, language=language if mode == "phonemes" else None)
-        return list(map_in_threads(lambda pair: spell(*pair), zip(texts, places, strict=True)))
+        spelt = map_in_threads(lambda pair: spell(*pair), zip(texts, places, strict=True))
+        return list(counted(spelt, "finding phonemes", len(texts), "texts"))
     if braced := [place for text, place in zip(texts, places, strict=True) if arpabet.IN_BRACES.search(text)]:
         log.warning(
             "%d texts have ARPAbet in braces, which is read as letters without --text phonemes: %s",
             len(braced),
             braced[0],
         )
-    return [normalised(text, mode) for text in texts]
+    return [normalised(text, mode) for text in counted(texts, "spelling out", len(texts), "texts")]
 
 
 def cached_symbols(

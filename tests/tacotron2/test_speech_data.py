@@ -137,7 +137,7 @@ def test_unusable_recordings_are_all_named_before_training(tmp_path):
         ("0.wav|a\n1.wav| \n", "line 2: the text is empty"),
         ("0|a b|ann\n1|b a|bo\n" * 2, "can't tell which"),
         ("0|\u4f60\u597d|SSB01\n1|\u518d\u89c1|SSB01\n", "can't tell which"),
-        ("0.wav|7|Hello there you\n1.wav|7|And so on\n", "can't tell which"),
+        ("0.wav|7|Hello there you\n1.wav|7|And so on\n", [("Hello there you", "7"), ("And so on", "7")]),
         ("id|speaker|text\n0|ann|a\n1|bo|b\n", [("a", "ann"), ("b", "bo")]),
         ("0.wav|Dr. Xav|Doctor Xav\n1.wav|So.|So.\n", [("Doctor Xav", ""), ("So.", "")]),
         ('0.wav|"a ""b"""|ann|\n1.wav|b|bo|\n', [('a "b"', "ann"), ("b", "bo")]),
