@@ -1,10 +1,13 @@
 """All that a saved model needs beside its weights."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from common.files.cards import ModelCard
 from recipes.imagenet.config import ViewOptions
+
+TRANSFORMERS = "transformers/"
+"""Begins the architecture of a model from that library."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +17,11 @@ class Card(ModelCard):
     file_name = "classifier.json"
 
     architecture: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """What a model from the Hugging Face hub says of its architecture."""
     classes: list[str]
+    multi_label: bool = False
+    """Each class has a probability of its own, and any number of them may apply."""
     size: int = 224
     """The side of an image in evaluation."""
     crop: float = 0.875

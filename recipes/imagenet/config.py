@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from common.files.header import Header
 from common.runtime.errors import InputError
-from common.settings import EvalSettings, PackSettings, PredictSettings, Recipe, Settings
+from common.settings import EvalSettings, PackSettings, PredictToFile, Recipe, Settings
 from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 from recipes.imagenet.phases import parse_phases
 
@@ -18,15 +19,35 @@ Share = Annotated[float, Meta(gt=0, le=1)]
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     skip_bad_images: Free[Whole] = 0
-    """Leave out and name up to this many damaged images in each folder."""
+    """Leave out up to this many images in each set that are damaged, missing or of an unknown class."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitOptions(ReadOptions):
+class LabelOptions(ReadOptions):
+    """A run knows its labels by their digest, so these flags are free to change if those stay the same."""
+
+    labels: Free[str | None] = None
+    """The table of files and labels, or `folders` for the folders' names. Default: found."""
+    file_column: Free[str | None] = None
+    """The table's column of images, by name or by number from 1. Default: found."""
+    label_column: Free[str | None] = None
+    """The label's column, or several columns of 0 and 1 with commas between. Default: found."""
+    label_separator: Free[str | None] = None
+    """What stands between an image's several labels, such as " ". Default: | if any cell has it."""
+    header: Free[Header] = "auto"
+    """Whether the table starts with column names."""
+    class_depth: Count = 1
+    """How many levels of folders name a class: 2 for train/a/attic/."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(LabelOptions):
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
     """Validate on this fraction of each class. Default: 0.1 if there is no val or test folder."""
     split_seed: Whole = 0
     """Chooses the held-out images, so that a sweep over --seed keeps them."""
+    split_duplicates: bool = True
+    """Let copies of one image be both held out and trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +62,11 @@ class ViewOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(SplitOptions, ViewOptions, Settings):
-    """Trains on a folder of classes, Kaggle's ImageNet, shards, cifar10, imagenette or synthetic."""
+    """Trains on images in class folders, beside a table, in Parquet or tar files, or on a named set."""
 
     model: str = "resnet50"
-    """torchvision's NAME or timm/NAME. NAME.WEIGHTS starts from those weights."""
+    """torchvision's NAME or timm/NAME. NAME.WEIGHTS, timm's hf-hub:OWNER/NAME and transformers' OWNER/NAME
+    or folder start from those weights."""
     pretrained: bool = False
     """Start from the model's default weights, with a new head."""
     image_size: Side = 224
@@ -100,12 +122,12 @@ class ModelOptions(ReadOptions, ViewOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(ModelOptions, EvalSettings):
+class EvalConfig(ModelOptions, LabelOptions, EvalSettings):
     """Scores a model on a folder of classes, or on a data set's val and test parts."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(ModelOptions, PredictSettings):
+class PredictConfig(ModelOptions, PredictToFile):
     """Labels an image, or all images below a folder. The output is .jsonl, .csv or .tsv."""
 
 
@@ -113,6 +135,8 @@ class PredictConfig(ModelOptions, PredictSettings):
 class PackConfig(SplitOptions, PackSettings):
     """Writes images as tar shards, which --data takes in their place."""
 
+    split_duplicates: bool = False
+    """Let copies of one image be both held out and trained on."""
     max_size: Side | None = None
     """Shrink images whose longer side exceeds this. Default: keep every file's bytes."""
     quality: Annotated[int, Meta(ge=1, le=100)] = 90
@@ -131,6 +155,7 @@ def v1() -> Config:
         epochs=90,
         global_batch=256,
         micro_batches=8,
+        split_duplicates=False,
     )
 
 
@@ -184,7 +209,14 @@ def fast() -> Config:
 def finetune() -> Config:
     """A pretrained ResNet-50 with a new head."""
     return Config(
-        pretrained=True, lr=3e-4, global_batch=64, epochs=10, warmup=0.1, schedule="cosine", min_scale=0.35
+        pretrained=True,
+        lr=3e-4,
+        global_batch=64,
+        epochs=10,
+        warmup=0.1,
+        schedule="cosine",
+        min_scale=0.35,
+        split_duplicates=False,
     )
 
 
@@ -201,6 +233,7 @@ def laptop() -> Config:
         min_scale=0.35,
         phases=("from=0,size=0.667x", "from=0.7"),
         label_smoothing=0.1,
+        split_duplicates=False,
     )
 
 

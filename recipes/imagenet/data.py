@@ -1,21 +1,26 @@
 """Finds the training, validation and test images that `--data` stands for."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from common.data import Purpose, key
 from common.data.order import permute
+from common.files.duplicates import held_together, warn_of_shared
+from common.files.labels import warn_of_lone_labels
 from common.files.splits import SPLIT_NAMES
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import read_typed_record
-from recipes.imagenet.config import ReadOptions, SplitOptions
-from recipes.imagenet.formats import kaggle, named
-from recipes.imagenet.formats.folders import LAYOUT, refuse_other_split_names, split_folders
+from recipes.imagenet.config import LabelOptions, ReadOptions, SplitOptions
+from recipes.imagenet.formats import named
+from recipes.imagenet.formats.labelled import PLAIN_TABLE, Labelled
+from recipes.imagenet.formats.layouts import read_sets
 from recipes.imagenet.images import FolderImages, Images, ShardImages
-from recipes.imagenet.index import Index, entries
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +37,7 @@ class Packed:
     """For shards with the files' own bytes, the folder's digest: a run may go on from either."""
     holdout: float | None
     split_seed: int
+    multi_label: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Corpus:
     train: Images
     scored: dict[str, Images]
     """`val`, `test`, or both."""
+    multi_label: bool = False
 
     @property
     def digests(self) -> dict[str, str]:
@@ -55,7 +62,7 @@ def load_corpus(
 ) -> Corpus:
     """Lists the images of each split, and holds some out for validation if no split is there to score.
 
-    `data` is a folder of classes or splits, a folder of shards, a data set's name, or None for the demo.
+    `data` is a folder in one of the layouts of formats/, a table, a data set's name, or None for the demo.
     `encoding` is that of a table of labels, in a layout that has one.
     """
     root = named.folder_for(data, cache_dir)
@@ -65,99 +72,134 @@ def load_corpus(
             raise InputError(
                 "shards are split when they are packed, so --holdout and --split-seed belong there"
             )
-        sets = _shards(root, packed.classes, list(SPLIT_NAMES))
-        return Corpus(packed.classes, sets.pop("train"), sets)
+        shards = _shards(root, packed.classes, list(SPLIT_NAMES), packed.multi_label)
+        return Corpus(packed.classes, shards.pop("train"), shards, packed.multi_label)
 
-    folders = split_folders(root)
-    if folders and "train" not in folders:
-        raise InputError(f"{root} has {' and '.join(folders)} images, but no train folder")
-    if not folders:
-        refuse_other_split_names(root)
-    index = Index(folders.get("train", root), cache_dir, options.skip_bad_images)
-    classes = [group for group in index.groups if group]
-    train = _labelled(index, classes, encoding)
+    sets = read_sets(root, SPLIT_NAMES, options, cache_dir, encoding)
+    if "train" not in sets:
+        raise InputError(f"{root} has no train folder, table or tars.\n{PLAIN_TABLE}")
+    classes, multi_label = sets["train"].names, sets["train"].ids.ndim > 1
     if len(classes) < 2:
-        raise InputError(f"{index.root} needs a folder for each class, but has only {classes[0]}")
-    scored = _scored_folders(folders, classes, cache_dir, options, encoding)
+        raise InputError(
+            f"{sets['train'].origin} needs a folder or label for each class, but has only {classes}."
+            f"\n{PLAIN_TABLE}"
+        )
+    scored = {
+        name: _numbered(sets[name], classes, multi_label, options.skip_bad_images)
+        for name in SPLIT_NAMES
+        if name in sets
+    }
+    train = scored.pop("train")
+    counts = train.labels.sum(0) if multi_label else np.bincount(train.labels)
+    advice = "Is --label-column right? Are they several labels each, with a --label-separator between them?"
+    warn_of_lone_labels(Counter(dict(zip(classes, counts.tolist(), strict=True))), advice)
+
     if options.holdout and "val" in scored:
-        raise InputError(f"--holdout makes a validation set, but {folders['val']} is one already")
+        raise InputError(f"--holdout makes a validation set, but {sets['val'].origin} has one already")
     if options.holdout or not scored:
-        held = _held_out(train, options.holdout or 0.1, options.split_seed)
+        strata = _strata(train.labels, counts)
+        held = held_together(
+            train.ids,
+            lambda rows: _held_out(strata[rows], options.holdout or 0.1, options.split_seed),
+            options.split_duplicates,
+        )
         if held.any():
             scored = {"val": train.only(held), **scored}
         train = train.only(~held)
+    for name, images in scored.items():
+        warn_of_shared([train.ids], images.ids, name, "images")
     sizes = ", ".join(f"{len(images)} {name}" for name, images in {"train": train, **scored}.items())
     some_classes = ", ".join(classes[:3]) + (", ..." if len(classes) > 3 else "")
-    log.info("%d classes (%s); images: %s", len(classes), some_classes, sizes)
-    return Corpus(classes, train, scored)
+    log.info(
+        "%d classes (%s)%s; images: %s", len(classes), some_classes, ", several an image" * multi_label, sizes
+    )
+    return Corpus(classes, train, dict(scored), multi_label)
 
 
 def load_scored(
-    data: Path, cache_dir: Path | None, options: ReadOptions, classes: list[str], encoding: str | None = None
+    data: Path,
+    cache_dir: Path | None,
+    options: ReadOptions,
+    classes: list[str],
+    encoding: str | None = None,
+    multi_label: bool = False,
 ) -> dict[str, Images]:
-    """The sets on which to score a model of these classes: val and test, or else the folder itself."""
+    """The sets on which to score a model of these classes: val and test, or else all that `data` has."""
     root = named.folder_for(data, cache_dir)
+    if not isinstance(options, LabelOptions):
+        options = LabelOptions(skip_bad_images=options.skip_bad_images)
     if (root / PACK_RECORD).exists():
-        scored = _shards(root, classes, ["val", "test"])
-    elif folders := split_folders(root):
-        scored = _scored_folders(folders, classes, cache_dir, options, encoding)
+        scored = _shards(root, classes, ["val", "test"], multi_label)
     else:
-        scored = {"eval": _labelled(Index(root, cache_dir, options.skip_bad_images), classes, encoding)}
+        sets = read_sets(root, ["val", "test"], options, cache_dir, encoding)
+        rest = {"eval": sets.pop("train")} if "train" in sets else {}
+        scored = {
+            name: _numbered(labelled, classes, multi_label, options.skip_bad_images)
+            for name, labelled in (sets or rest).items()
+        }
     if not scored:
         raise InputError(f"{root} has no labelled val or test images. To score train, give that folder.")
     return scored
 
 
-def _scored_folders(
-    folders: dict[str, Path],
-    classes: list[str],
-    cache_dir: Path | None,
-    options: ReadOptions,
-    encoding: str | None,
-) -> dict[str, Images]:
-    scored: dict[str, Images] = {}
-    for name, folder in folders.items():
-        if name == "test" and not any(entry.is_dir() for entry in entries(folder)):
-            log.info("%s has no class folders, so it is not scored", folder)
-        elif name != "train":
-            scored[name] = _labelled(Index(folder, cache_dir, options.skip_bad_images), classes, encoding)
-    return scored
+def _numbered(labelled: Labelled, classes: list[str], multi_label: bool, most_bad: int) -> FolderImages:
+    """With the model's class numbers. Up to `most_bad` images of other classes are left out."""
+    names, ids = labelled.names, labelled.ids
+    if ids.ndim > 1 and not multi_label:
+        raise InputError(f"{labelled.origin} has several labels for an image, but the model gives one")
+    positions = {str(number): name for number, name in enumerate(classes)}
+    if labelled.may_be_numbers and set(names).isdisjoint(classes) and positions.keys() >= set(names):
+        log.info("the labels of %s are numbers, and count the model's classes from 0", labelled.origin)
+        names = [positions[name] for name in names]
 
-
-def _labelled(index: Index, classes: list[str], encoding: str | None) -> FolderImages:
-    """Labels each image by its folder, or by Kaggle's table where there are no class folders."""
-    names, ids = index.groups, index.group_ids
-    if names == [""] and (solution := kaggle.solution_for(index.root)):
-        names, ids = kaggle.read_solution(solution, index, encoding)
-    elif "" in names:
-        loose = index.root / index.name(int(np.argmax(ids == names.index(""))))
-        raise InputError(f"{loose} is in no class's folder. The layout is {LAYOUT}.")
-    labels = np.array(_numbers(names, classes, index.root))[ids]
-    return FolderImages(index, labels, np.arange(len(index)))
-
-
-def _numbers(names: list[str], classes: list[str], where: Path) -> list[int]:
-    """Class numbers, looked up by name, so that a class which a set lacks shifts no label."""
+    is_unseen = ~np.isin(names, classes)
+    is_bad: Any = ids[:, is_unseen].any(1) if ids.ndim > 1 else is_unseen[ids]
+    if bad := int(is_bad.sum()):
+        problem = _no_such_class(names[int(is_unseen.argmax())], classes, labelled.origin)
+        if bad > most_bad or is_bad.all():
+            raise InputError(f"{problem} --skip-bad-images {bad} leaves out such images.")
+        log.warning("left out %d images: %s", bad, problem)
+    # By name, so that a class which a set lacks shifts no label.
     numbers = {name: number for number, name in enumerate(classes)}
-    if unseen := [name for name in names if name not in numbers]:
-        hint = suggest(unseen[0], classes) if len(classes) < 1000 else "See --classes."
-        raise InputError(f"{where} has the class {unseen[0]!r}, which the model is not trained on. {hint}")
-    return [numbers[name] for name in names]
+    renumbered = np.array([numbers.get(name, 0) for name in names])
+    labels = np.zeros((len(ids), len(classes)), bool) if multi_label else renumbered[ids]
+    if multi_label:
+        rows, places = ids.nonzero() if ids.ndim > 1 else (np.arange(len(ids)), ids)
+        labels[rows, renumbered[places]] = True
+    return FolderImages(labelled.source, labels, labelled.rows).only(~is_bad)
 
 
-def _shards(root: Path, classes: list[str], wanted: list[str]) -> dict[str, Images]:
+def _no_such_class(name: str, classes: list[str], where: Path) -> str:
+    hint = suggest(name, classes) if len(classes) < 1000 else "See --classes."
+    return f"{where} has the class {name!r}, which the model is not trained on. {hint}"
+
+
+def _shards(root: Path, classes: list[str], wanted: list[str], multi_label: bool) -> dict[str, Images]:
     packed = read_typed_record(root / PACK_RECORD, Packed)
-    labels = _numbers(packed.classes, classes, root)
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unseen := [name for name in packed.classes if name not in numbers]:
+        raise InputError(_no_such_class(unseen[0], classes, root))
+    if packed.multi_label != multi_label:
+        raise InputError(f"only one of {root} and the model has several labels for an image")
+    labels, width = [numbers[name] for name in packed.classes], len(classes) if multi_label else None
     present = [name for name in wanted if name in packed.splits or name == "train"]
-    return {name: ShardImages(root / name, labels, packed.same_as) for name in present}
+    return {name: ShardImages(root / name, labels, packed.same_as, width) for name in present}
 
 
-def _held_out(images: FolderImages, share: float, seed: int) -> np.typing.NDArray[np.bool_]:
+def _strata(labels: NDArray[np.generic], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each image's class, or the rarest of its several. Images without any form a class of their own."""
+    if labels.ndim == 1:
+        return labels.astype(np.int64)
+    rarest_first = np.argsort(counts, kind="stable")
+    return np.column_stack([labels[:, rarest_first], np.ones(len(labels), bool)]).argmax(1)
+
+
+def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.bool_]:
     """A mask of validation rows: the same fraction of each class, and never a class's only image."""
-    shuffled = permute(np.arange(len(images)), len(images), key(seed, Purpose.SPLIT))
-    by_class = shuffled[np.argsort(images.labels[shuffled], kind="stable")]
-    held = np.zeros(len(images), bool)
-    for rows in np.split(by_class, np.cumsum(np.bincount(images.labels))[:-1]):
+    shuffled = permute(np.arange(len(labels)), len(labels), key(seed, Purpose.SPLIT))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    held = np.zeros(len(labels), bool)
+    for rows in np.split(by_class, np.cumsum(np.bincount(labels))[:-1]):
         wanted = max(1, round(share * len(rows)))
         held[rows[: min(wanted, len(rows) - 1)]] = True
     return held

@@ -10,28 +10,42 @@ from numpy.typing import NDArray
 
 from common.data import TarShards
 from common.files.digest import digest_arrays, digest_value
+from common.files.duplicates import Ids
 from common.runtime.errors import InputError
 from recipes.imagenet.decoding import BadImage
-from recipes.imagenet.index import Index, plain_name
+from recipes.imagenet.index import plain_name
 from recipes.imagenet.phases import Crop
+
+Label = int | list[bool]
+"""A class number, or with several labels an image, whether each class applies."""
+
+
+class Source(Protocol):
+    """Image files without labels, in a folder or in tars."""
+
+    digest: str
+    ids: Ids
+
+    def read(self, row: int) -> bytes: ...
+    def name(self, row: int) -> str: ...
 
 
 class Images(Protocol):
-    """A set of labelled images. `read` gives a row's undecoded bytes and its class number."""
+    """A set of labelled images. `read` gives a row's undecoded bytes and its label."""
 
     @property
     def digest(self) -> str: ...
     def __len__(self) -> int: ...
-    def read(self, row: int) -> tuple[bytes, int]: ...
+    def read(self, row: int) -> tuple[bytes, Label]: ...
     def name(self, row: int) -> str: ...
 
 
 @dataclass(frozen=True)
 class FolderImages:
-    """`Images` that are files below a folder."""
+    """`Images` that are files below a folder, or in another tool's tars."""
 
-    index: Index
-    labels: NDArray[np.int64]
+    index: Source
+    labels: NDArray[Any]
     rows: NDArray[np.int64]
     """Those of the index that this set has."""
 
@@ -39,11 +53,15 @@ class FolderImages:
     def digest(self) -> str:
         return digest_value([self.index.digest, digest_arrays([self.labels, self.rows])])
 
+    @property
+    def ids(self) -> Ids:
+        return self.index.ids[self.rows]
+
     def __len__(self) -> int:
         return len(self.rows)
 
-    def read(self, row: int) -> tuple[bytes, int]:
-        return self.index.read(self.rows[row]), int(self.labels[row])
+    def read(self, row: int) -> tuple[bytes, Label]:
+        return self.index.read(self.rows[row]), self.labels[row].tolist()
 
     def name(self, row: int) -> str:
         return plain_name(self.index.name(self.rows[row]))
@@ -56,8 +74,14 @@ class FolderImages:
 class ShardImages:
     """`Images` in the tar shards that `samestep pack` wrote."""
 
-    def __init__(self, folder: Path, labels: list[int], same_as: dict[str, str]) -> None:
-        """`labels` renumbers the stored classes. `same_as` gives a folder's digest for a fingerprint."""
+    def __init__(
+        self, folder: Path, labels: list[int], same_as: dict[str, str], mask_width: int | None = None
+    ) -> None:
+        """`labels` renumbers the stored classes. `same_as` gives a folder's digest for a fingerprint.
+
+        With several labels an image, `mask_width` is the number of the model's classes.
+        """
+        self._mask_width = mask_width
         try:
             self._shards, self._labels = TarShards(folder), labels
         except ValueError as error:
@@ -68,9 +92,12 @@ class ShardImages:
     def __len__(self) -> int:
         return len(self._shards)
 
-    def read(self, row: int) -> tuple[bytes, int]:
+    def read(self, row: int) -> tuple[bytes, Label]:
         sample = self._sample(row)
-        return sample["jpg"], self._labels[sample["cls"]]
+        numbers = [self._labels[stored] for stored in self._stored_labels(sample)]
+        if self._mask_width is None:
+            return sample["jpg"], numbers[0]
+        return sample["jpg"], [number in numbers for number in range(self._mask_width)]
 
     def name(self, row: int) -> str:
         # Each validation asks again, and a name costs the reading of its image.
@@ -83,9 +110,13 @@ class ShardImages:
             sample: dict[str, Any] = self._shards[row]
         except ValueError as error:
             raise InputError(str(error)) from None
-        if not {"jpg", "txt"} <= sample.keys() or sample.get("cls") not in range(len(self._labels)):
+        are_classes = all(stored in range(len(self._labels)) for stored in self._stored_labels(sample))
+        if not {"jpg", "txt"} <= sample.keys() or not are_classes:
             raise InputError(f"{self._shards.paths[0].parent}: row {row} is not as `samestep pack` writes it")
         return sample
+
+    def _stored_labels(self, sample: dict[str, Any]) -> list[Any]:
+        return [sample.get("cls")] if self._mask_width is None else sample.get("json", [None])
 
 
 @dataclass(frozen=True)
@@ -98,7 +129,7 @@ class Viewed:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int | tuple[int, Crop]) -> tuple[Any, int]:
+    def __getitem__(self, index: int | tuple[int, Crop]) -> tuple[Any, Label]:
         row, crop = index if isinstance(index, tuple) else (index, None)
         data, label = self.images.read(row)
         try:

@@ -6,25 +6,29 @@ import logging
 import os
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from common.files.cache import cached
+from common.files.duplicates import as_ids
 from common.files.ragged import Ragged, write_ragged
 from common.files.source import digest_source
 from common.files.threads import map_in_threads
 from common.runtime.errors import InputError
+from common.runtime.waiting import counted
 from recipes.imagenet.decoding import BadImage, NotAnImage, decode
 from recipes.imagenet.jpeg import find_flaw, plain_header
 
 log = logging.getLogger(__name__)
 
 # A file with one of these endings must be an image. Any other is one if its content says so.
-_ENDINGS = (
+ENDINGS = (
     ".jpg",
     ".jpeg",
     ".jfif",
@@ -46,18 +50,33 @@ _MAX_THREADS = 32
 
 
 class Index:
-    """The images in the order of their names. A group is a folder directly below the root."""
+    """The images in the order of their names. A group is a folder `depth` levels below the root."""
 
-    def __init__(self, root: Path, cache_dir: Path | None, most_bad: int, alone: str | None = None) -> None:
-        """Lists `root`, or only its file `alone`. Raises if over `most_bad` images are damaged."""
+    def __init__(
+        self,
+        root: Path,
+        cache_dir: Path | None,
+        most_bad: int,
+        alone: str | None = None,
+        depth: int = 1,
+        pattern: str = "",
+    ) -> None:
+        """Lists `root`, or only its file `alone`, or the paths that the regular expression `pattern` finds.
+
+        Raises if over `most_bad` images are damaged.
+        """
         self.root = root.absolute()
-        key = [digest_source(__name__), os.fsencode(self.root), _dates(self.root, alone)]
-        self._folder = cached(cache_dir, "images", key, lambda empty: _build(empty, self.root, alone))
+        key = [digest_source(__name__), os.fsencode(self.root), _dates(self.root, alone), depth, pattern]
+        build = partial(_build, root=self.root, alone=alone, depth=depth, pattern=pattern)
+        self._folder = cached(cache_dir, "images", key, build)
         summary = json.loads((self._folder / "summary.json").read_text())
-        _report(summary["faults"], most_bad, self._folder)
+        report_faults(summary["faults"], most_bad, self._folder)
         if not summary["groups"]:
             raise InputError(f"{self.root / (alone or '')} holds no image")
         self.groups: list[str] = summary["groups"]
+        self.deeper: list[str] = summary["deeper"]
+        """The folders one level below the groups, if every image is in one."""
+        self.ids = np.load(self._folder / "ids.npy")
         self.digest: str = summary["digest"]
         """Of the images' content and relative names."""
         self._names = Ragged(self._folder / "names")
@@ -81,7 +100,7 @@ class Index:
         )
 
 
-def _report(faults: list[str], most: int, cache: Path) -> None:
+def report_faults(faults: list[str], most: int, cache: Path) -> None:
     if len(faults) > most:
         advice = f"Damaged images: {len(faults)}. Use --skip-bad-images {len(faults)}, or mend them"
         advice += f" (and if they are still named then, remove {cache})."
@@ -124,27 +143,31 @@ def _dates(root: Path, alone: str | None) -> str:
         folders = [entry.name for entry in entries(root) if entry.is_dir()]
         names = ["", *islice(_walk(root), _WATCHED_FILES), *folders]
     dates = hashlib.sha256()
-    for name in names:
+    for name in counted(names, "looking for changed images", len(names), "files"):
         with suppress(OSError):
             status = (root / name).stat()
             dates.update(ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     return dates.hexdigest()
 
 
+def check_image(data: bytes) -> None:
+    """Raises `BadImage` for a file that can't be decoded whole."""
+    # A plain JPEG that libjpeg reads without complaint needs no full decoding.
+    flaw = find_flaw(data) if plain_header(data) else "not a plain JPEG"
+    if flaw:
+        # Pillow would fill in the lost pixels without a word. Stray bytes between segments do no harm.
+        if re.search("premature end|bad huffman|instead of RST", flaw, re.IGNORECASE):
+            raise BadImage(f"is damaged ({flaw})")
+        decode(data)
+
+
 def _inspect(path: Path) -> tuple[int, bytes] | str | None:
     """An image's size and digest, or what is wrong with it. None for a file that is no image."""
-    claims_to_be_one = path.name.lower().endswith(_ENDINGS)
+    claims_to_be_one = path.name.lower().endswith(ENDINGS)
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise NotAnImage("is larger than 1 GiB")
-        data = path.read_bytes()
-        # A plain JPEG that libjpeg reads without complaint needs no full decoding.
-        flaw = find_flaw(data) if plain_header(data) else "not a plain JPEG"
-        if flaw:
-            # Pillow would fill in the lost pixels without a word. Stray bytes between segments do no harm.
-            if re.search("premature end|bad huffman|instead of RST", flaw, re.IGNORECASE):
-                raise BadImage(f"is damaged ({flaw})")
-            decode(data)
+        check_image(data := path.read_bytes())
     except NotAnImage as fault:
         return f"{path} {fault}" if claims_to_be_one else None
     except BadImage as fault:
@@ -154,32 +177,34 @@ def _inspect(path: Path) -> tuple[int, bytes] | str | None:
     return len(data), hashlib.sha256(data).digest()
 
 
-def _build(folder: Path, root: Path, alone: str | None) -> None:
+def _build(folder: Path, root: Path, alone: str | None, depth: int, pattern: str) -> None:
     log.info("listing and checking the images in %s, once", root)
     groups: dict[str, int] = {}
-    names, groups_and_sizes, faults, others = [], [], [], []
-    digest = hashlib.sha256()
-    files = [alone] if alone else _walk(root)
+    deeper: set[str] = set()
+    groups_and_sizes, ids, digest, faults, others = array("q"), bytearray(), hashlib.sha256(), [], []
+    files = [alone] if alone else filter(re.compile(pattern).match, _walk(root))
     inspected = map_in_threads(lambda name: (name, _inspect(root / name)), files, _MAX_THREADS)
-    for count, (name, outcome) in enumerate(inspected, 1):
-        if count % 100_000 == 0:
-            log.info("%d files so far", count)
-        if outcome is None:
-            others.append(name)
-        elif isinstance(outcome, str):
-            faults.append(plain_name(outcome))
-        else:
-            group = plain_name(name.partition("/")[0]) if "/" in name else ""
-            size, file_digest = outcome
-            names.append(name)
-            groups_and_sizes.append((groups.setdefault(group, len(groups)), size))
-            digest.update(plain_name(name).encode() + b"\0" + file_digest)
+
+    def names() -> Iterator[bytearray]:
+        for name, outcome in counted(inspected, "checking images", unit="files"):
+            if outcome is None:
+                others.append(name)
+            elif isinstance(outcome, str):
+                faults.append(plain_name(outcome))
+            else:
+                folders, (size, file_digest) = plain_name(name).split("/")[:-1], outcome
+                groups_and_sizes.extend((groups.setdefault("/".join(folders[:depth]), len(groups)), size))
+                deeper.add("/".join(folders[: depth + 1]) if len(folders) > depth else "")
+                ids.extend(file_digest[:8])
+                digest.update(plain_name(name).encode() + b"\0" + file_digest)
+                yield bytearray(os.fsencode(name))
+
+    write_ragged(folder / "names", names(), np.uint8)
     if others:
         log.warning(
             "files in %s that are no images: %d, such as %s", root, len(others), plain_name(others[0])
         )
-    write_ragged(folder / "names", (np.frombuffer(os.fsencode(name), np.uint8) for name in names), np.uint8)
-    np.save(folder / "groups_and_sizes.npy", np.array(groups_and_sizes).T)
-    (folder / "summary.json").write_text(
-        json.dumps({"faults": faults, "groups": list(groups), "digest": digest.hexdigest()})
-    )
+    np.save(folder / "groups_and_sizes.npy", np.array(groups_and_sizes).reshape(-1, 2).T)
+    np.save(folder / "ids.npy", as_ids(ids))
+    summary = {"faults": faults, "groups": list(groups), "deeper": [] if "" in deeper else sorted(deeper)}
+    (folder / "summary.json").write_text(json.dumps(summary | {"digest": digest.hexdigest()}))

@@ -14,7 +14,11 @@ def loss_sum(model: Classifier, pixels: Tensor, labels: Tensor, config: Config) 
     images, targets = model.normalised(pixels), labels
     if config.mixup or config.cutmix:
         images, targets = mixed(images, labels, len(model.card.classes), config.mixup, config.cutmix)
-    logits = model.network(images).float()
+    logits = model.logits(images).float()
+    if model.card.multi_label:
+        smoothed = targets.float() * (1 - config.label_smoothing) + config.label_smoothing / 2
+        losses = nn.functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="sum")
+        return losses / logits.shape[1]
     return nn.functional.cross_entropy(
         logits, targets, reduction="sum", label_smoothing=config.label_smoothing
     )
@@ -36,7 +40,9 @@ def mixed(images: Tensor, labels: Tensor, classes: int, mixup: float, cutmix: fl
         images[patch] = partners[patch]
         # The border may have cut the patch.
         foreign = images[patch].numel() / images.numel()
-    own = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+    own = (
+        labels if labels.ndim > 1 else labels[:, None] == torch.arange(classes, device=labels.device)
+    ).float()
     return images, own.lerp(own.roll(distance, 0), foreign)
 
 

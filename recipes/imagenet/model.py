@@ -12,9 +12,10 @@ from common.runtime.errors import InputError
 from common.runtime.runs import model_folder
 from common.training.exports import read_weights, save_weights
 from recipes.imagenet import zoo
-from recipes.imagenet.card import Card
+from recipes.imagenet.card import TRANSFORMERS, Card
 from recipes.imagenet.config import Config
 from recipes.imagenet.phases import parse_phases
+from recipes.imagenet.positions import resized_positions
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,21 @@ class Classifier(nn.Module):
         return (pixels - self.mean).mul_(self.scale)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.network(self.normalised(pixels))
+        return self.logits(self.normalised(pixels))
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Of normalised images."""
+        output = self.network(images)
+        return output if isinstance(output, Tensor) else output.logits
 
     def save(self, folder: Path) -> None:
-        """Under the network's own names, so that torchvision or timm loads the weights."""
+        """Under the network's own names, so that its library loads the weights."""
         save_weights(self.network, folder)
         self.card.save(folder)
+        if self.card.architecture.startswith(TRANSFORMERS):
+            from recipes.imagenet.hugging_face import save_beside_weights
+
+            save_beside_weights(self.network, self.card, folder)
 
     def head(self) -> list[str]:
         """The network's names for whatever depends on the number of classes, in any architecture."""
@@ -52,10 +62,15 @@ class Classifier(nn.Module):
         own = self.network.state_dict()
         new = self.head() if classes != self.card.classes else []
         wanted = [name for name in own if name not in new]
+        weights = {
+            name: resized_positions(name, weights[name], own[name].shape)
+            for name in wanted
+            if name in weights
+        }
         for name in wanted:
             if name not in weights or weights[name].shape != own[name].shape:
                 raise InputError(f"{source} has no {name} that fits images of {self.card.size} pixels")
-        self.network.load_state_dict({name: weights[name] for name in wanted}, strict=False)
+        self.network.load_state_dict(weights, strict=False)
 
     @torch.no_grad()
     def check_sizes(self, training_sizes: Iterable[int] = ()) -> None:
@@ -83,21 +98,24 @@ class Classifier(nn.Module):
                 )
 
 
-def starting_model(config: Config, classes: list[str]) -> tuple[Classifier, dict[str, Tensor]]:
+def starting_model(
+    config: Config, classes: list[str], multi_label: bool = False
+) -> tuple[Classifier, dict[str, Tensor]]:
     """Also returns the weights that it was given, if any."""
     size, weights = config.eval_size or config.image_size, {}
     if config.init_from:
         folder = model_folder(config.init_from)
         origin, weights = Card.load(folder), read_weights(folder)
-        if origin.architecture != config.model.partition(".")[0]:
+        if origin.architecture != config.model.partition(".")[0] and not origin.options:
             log.warning(
                 "--init-from brings its %s, which replaces --model %s", origin.architecture, config.model
             )
-    elif config.pretrained or "." in config.model:
+    elif config.pretrained or zoo.names_weights(config.model):
         origin, weights = zoo.pretrained(config.model, size)
     else:
         origin = Card(architecture=zoo.architecture_of(config.model), classes=classes)
-    model = Classifier(replace(origin, classes=classes, size=size).viewed(config), config.drop_path)
+    card = replace(origin, classes=classes, multi_label=multi_label, size=size)
+    model = Classifier(card.viewed(config), config.drop_path)
     sizes = ", ".join(str(crop.size) for _, crop in parse_phases(config).values())
     log.info("%s, trained at %s pixels and scored at %d", origin.architecture, sizes, size)
     if weights:

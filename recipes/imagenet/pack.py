@@ -7,12 +7,14 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from common.data import TarShards, write_shards
 from common.files.atomic import filled_whole
 from common.files.threads import map_in_threads
 from common.runtime.runs import write_record
+from common.runtime.waiting import counted
 from recipes.imagenet.config import PackConfig
 from recipes.imagenet.data import PACK_RECORD, Packed, load_corpus
 from recipes.imagenet.decoding import decode
@@ -34,21 +36,27 @@ def pack(config: PackConfig) -> None:
                 same_as[TarShards(shards).fingerprint] = images.digest
         write_record(
             folder / PACK_RECORD,
-            asdict(Packed(corpus.classes, list(sets), same_as, config.holdout, config.split_seed)),
+            asdict(
+                Packed(
+                    corpus.classes, list(sets), same_as, config.holdout, config.split_seed, corpus.multi_label
+                )
+            ),
         )
     log.info("train on them with --data %s", config.out)
 
 
 def _samples(images: Images, config: PackConfig) -> Iterator[dict[str, Any]]:
     """In the folder's order, so that a step holds the same images from either."""
-    return map_in_threads(partial(_sample, images, config), range(len(images)))
+    samples = map_in_threads(partial(_sample, images, config), range(len(images)))
+    return counted(samples, "packing", len(images), "images")
 
 
 def _sample(images: Images, config: PackConfig, row: int) -> dict[str, Any]:
     data, label = images.read(row)
     if config.max_size:
         data = _capped(data, config.max_size, config.quality)
-    return {"jpg": data, "cls": label, "txt": images.name(row)}
+    labels = {"cls": label} if isinstance(label, int) else {"json": np.flatnonzero(label).tolist()}
+    return {"jpg": data, **labels, "txt": images.name(row)}
 
 
 def _capped(data: bytes, most: int, quality: int) -> bytes:

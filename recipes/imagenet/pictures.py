@@ -29,7 +29,9 @@ def show(dataset: Indexable, classes: list[str], config: Config, scores: Scores 
     to_pil_image(make_grid(pixels, pad_value=255)).save(file := io.BytesIO(), "png")
     yield Picture("An augmented batch", file.getvalue())
 
-    wrong = [row for row in scores.predictions if row["label"] != row["prediction"]] if scores else []
+    # With several labels an image, no class is taken for another.
+    single = [row for row in scores.predictions if "top5" in row] if scores else []
+    wrong = [row for row in single if row["label"] != row["prediction"]]
     example = {(row["label"], row["prediction"]): row["file"] for row in wrong}
     counts = Counter((row["label"], row["prediction"]) for row in wrong).most_common(15)
     if counts:

@@ -1,15 +1,14 @@
 """`samestep eval` and `samestep predict`: a saved or pretrained model on other images."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from common.files.results import write_rows
 from common.files.text import read_text, split_lines
 from common.runtime.errors import InputError
-from common.training import report_scores
+from common.training import report_scores, write_predictions
 from common.training.exports import read_weights
 from common.world import World
 from recipes.imagenet import zoo
@@ -21,13 +20,12 @@ from recipes.imagenet.index import Index, plain_name
 from recipes.imagenet.model import Classifier
 from recipes.imagenet.scoring import classify, score
 
-log = logging.getLogger(__name__)
-
 
 def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
     """Scores the model saved in `folder`, or without one the pretrained `--model`."""
     model = _load(folder, config).to(world.device)
-    sets = load_scored(config.data, config.cache_dir, config, model.card.classes, config.encoding)
+    card = model.card
+    sets = load_scored(config.data, config.cache_dir, config, card.classes, config.encoding, card.multi_label)
     scores = {name: score(model, images, config, world) for name, images in sets.items()}
     world.on_main(lambda: report_scores(scores, config.out))
 
@@ -36,11 +34,15 @@ def predict(folder: Path | None, config: PredictConfig, world: World) -> None:
     """Classifies one image, or all images below a folder."""
     root, alone = (config.input.parent, config.input.name) if config.input.is_file() else (config.input, None)
     index = Index(root, config.cache_dir, config.skip_bad_images, alone)
-    unlabelled = FolderImages(index, np.zeros(len(index), np.int64), np.arange(len(index)))
-    rows = classify(_load(folder, config).to(world.device), unlabelled, config, world)
-    kept = [{name: value for name, value in row.items() if name not in ("label", "loss")} for row in rows]
-    world.on_main(lambda: write_rows(config.output, kept))
-    log.info("wrote %d predictions to %s", len(rows), config.output)
+    model = _load(folder, config).to(world.device)
+
+    def label(some: list[int]) -> list[dict[str, Any]]:
+        rows = classify(
+            model, FolderImages(index, np.zeros(len(some), np.int64), np.array(some)), config, world
+        )
+        return [{name: value for name, value in row.items() if name not in ("label", "loss")} for row in rows]
+
+    write_predictions(config.output, range(len(index)), len(index), label, world)
 
 
 def _load(folder: Path | None, options: EvalConfig | PredictConfig) -> Classifier:
@@ -49,6 +51,8 @@ def _load(folder: Path | None, options: EvalConfig | PredictConfig) -> Classifie
         card, weights = Card.load(folder), read_weights(folder)
     else:
         card, weights = zoo.pretrained(str(source), options.eval_size)
+    if not card.classes:
+        raise InputError(f"{source} has no classifier, so it must be trained first")
     if options.classes:
         lines = split_lines(read_text(options.classes, options.encoding))
         names = [plain_name(line.split()[0]) for line in lines if line.strip()]

@@ -1,10 +1,15 @@
-"""Top-1 and top-5 accuracy, with every image scored once."""
+"""Top-1 and top-5 accuracy, or mean average precision for several labels, with every image scored once."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from common.settings import Machine
@@ -14,12 +19,17 @@ from recipes.imagenet.images import Images, Viewed
 from recipes.imagenet.model import Classifier
 from recipes.imagenet.views import CentreView, collate_by_shape
 
-LOWER_IS_BETTER = {"accuracy": False, "top5": False, "loss": True}
+Batch = tuple[list[Tensor], Tensor, Tensor]
+
+LOWER_IS_BETTER = {"accuracy": False, "top5": False, "loss": True, "map": False, "f1": False}
 """For each metric that --metric may name."""
-METRICS = tuple(LOWER_IS_BETTER)
+METRICS = ("accuracy", "top5", "loss")
+MULTI_LABEL_METRICS = ("map", "f1", "loss")
 
 
 def score(model: Classifier, images: Images, machine: Machine, world: World) -> Scores:
+    if model.card.multi_label:
+        return _score_several(model, images, machine, world)
     rows = classify(model, images, machine, world)
     metrics = {
         "accuracy": sum(row["label"] == row["prediction"] for row in rows) / len(rows),
@@ -29,10 +39,45 @@ def score(model: Classifier, images: Images, machine: Machine, world: World) -> 
     return Scores(metrics, rows)
 
 
-def classify(model: Classifier, images: Images, machine: Machine, world: World) -> list[dict[str, Any]]:
-    dataset, classes = Viewed(images, CentreView(model.card)), model.card.classes
+def _score_several(model: Classifier, images: Images, machine: Machine, world: World) -> Scores:
+    from sklearn.metrics import average_precision_score, f1_score  # Slow to import.
+
+    logits, labels = map(np.stack, zip(*_outputs(model, _all_logits, images, machine, world), strict=True))
+    # A class that no image has would count as a precision of 0.
+    precisions = [average_precision_score(labels[:, n], logits[:, n]) for n in np.flatnonzero(labels.any(0))]
+    metrics = {
+        "map": fmean(precisions or [math.nan]),
+        "f1": float(f1_score(labels, logits > 0, average="micro", zero_division=0)),
+        "loss": float(np.logaddexp(0, np.where(labels, -logits, logits).astype(float)).mean()),
+    }
+    classes = model.card.classes
+    rows = [
+        _described(images.name(row), logits[row], classes) | {"label": list(compress(classes, labels[row]))}
+        for row in range(len(images))
+    ]
+    return Scores(metrics, rows)
+
+
+def _described(file: str, logits: NDArray[np.float32], classes: list[str]) -> dict[str, Any]:
+    """The classes that are more likely than not, the likeliest first."""
+    return {
+        "file": file,
+        "prediction": [classes[n] for n in np.argsort(-logits, kind="stable") if logits[n] > 0],
+    }
+
+
+def _outputs(model: Classifier, predict: Any, images: Images, machine: Machine, world: World) -> list[Any]:
+    dataset = Viewed(images, CentreView(model.card))
     with _without_kernel_search():
-        outputs = predict_rows(model, _best_five, dataset, machine, world, collate=collate_by_shape)
+        return predict_rows(model, predict, dataset, machine, world, collate=collate_by_shape)
+
+
+def classify(model: Classifier, images: Images, machine: Machine, world: World) -> list[dict[str, Any]]:
+    classes = model.card.classes
+    if model.card.multi_label:
+        outputs = _outputs(model, _all_logits, images, machine, world)
+        return [_described(images.name(row), logits, classes) for row, (logits, _) in enumerate(outputs)]
+    outputs = _outputs(model, _best_five, images, machine, world)
     return [
         {
             "file": images.name(row),
@@ -46,9 +91,17 @@ def classify(model: Classifier, images: Images, machine: Machine, world: World) 
     ]
 
 
-def _best_five(model: Classifier, batch: tuple[list[Tensor], Tensor, Tensor]) -> Iterator[tuple[Any, ...]]:
-    by_shape, places, labels = batch
-    logs = torch.cat([model(pixels) for pixels in by_shape])[places].float().log_softmax(1)
+def _logits(model: Classifier, batch: Batch) -> Tensor:
+    by_shape, places, _ = batch
+    return torch.cat([model(pixels) for pixels in by_shape])[places].float()
+
+
+def _all_logits(model: Classifier, batch: Batch) -> Iterator[tuple[Any, ...]]:
+    return zip(_logits(model, batch).numpy(force=True), batch[2].numpy(force=True), strict=True)
+
+
+def _best_five(model: Classifier, batch: Batch) -> Iterator[tuple[Any, ...]]:
+    logs, labels = _logits(model, batch).log_softmax(1), batch[2]
     best = logs.topk(min(5, logs.shape[1]))
     columns = best.indices, best.values[:, 0].exp(), labels, -logs.gather(1, labels[:, None])[:, 0]
     return zip(*(column.tolist() for column in columns), strict=True)

@@ -18,20 +18,23 @@ from recipes.imagenet.images import Viewed
 from recipes.imagenet.mixing import loss_sum
 from recipes.imagenet.model import Classifier, starting_model
 from recipes.imagenet.phases import parse_phases
-from recipes.imagenet.scoring import LOWER_IS_BETTER, METRICS, score
+from recipes.imagenet.scoring import LOWER_IS_BETTER, METRICS, MULTI_LABEL_METRICS, score
 from recipes.imagenet.sync_bn import synchronise_norms
 
 
 def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
-    metric = choose_metric(config.metric, "accuracy", METRICS)
+    choose_metric(config.metric, "accuracy", LOWER_IS_BETTER)  # A typo is named before the images are read.
     if config.gpu_decode:
         from recipes.imagenet import gpu_jpeg  # Only this flag needs that file.
 
         gpu_jpeg.decoder_for(world.device)  # So that a missing one is named before the images are read.
     is_noise = config.data and str(config.data) == "synthetic" and not config.data.exists()
-    corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config)
+    corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config, config.encoding)
     classes, scored = (corpus.classes, corpus.scored) if corpus else (synthetic.CLASSES, {})
+    multi_label = bool(corpus and corpus.multi_label)
+    metrics = MULTI_LABEL_METRICS if multi_label else METRICS
+    metric = choose_metric(config.metric, metrics[0], metrics)
 
     begins_at = "epoch" if config.epochs else "step"
     phases = [
@@ -40,7 +43,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     ]
 
     seed_weights(config.seed)
-    model, given_weights = starting_model(config, classes)
+    model, given_weights = starting_model(config, classes, multi_label)
     model.check_sizes(phase.size.size for phase in phases)
     if config.sync_bn and not config.plan_only:
         synchronise_norms(model, config, world)

@@ -1,9 +1,10 @@
-"""Networks and pretrained weights, from torchvision or timm."""
+"""Networks and pretrained weights, from torchvision, timm or transformers."""
 
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,9 +12,20 @@ from torchvision import models
 from torchvision.ops import StochasticDepth
 
 from common.runtime.errors import InputError, suggest
-from recipes.imagenet.card import Card
+from common.runtime.waiting import working
+from recipes.imagenet.card import TRANSFORMERS, Card
 
-_TIMM = "timm/"
+_TIMM, _TIMM_ON_THE_HUB = "timm/", ("hf-hub:", "hf_hub:", "local-dir:")
+
+
+def names_weights(model: str) -> bool:
+    """Whether --model is more than an architecture."""
+    return "." in model or model.startswith(_TIMM_ON_THE_HUB) or _is_of_transformers(model)
+
+
+def _is_of_transformers(model: str) -> bool:
+    is_path = "/" in model or Path(model, "config.json").is_file()
+    return is_path and not model.startswith((_TIMM, *_TIMM_ON_THE_HUB))
 
 
 def architecture_of(model: str) -> str:
@@ -29,13 +41,17 @@ def architecture_of(model: str) -> str:
 
 def new_network(card: Card, drop_path: float | None = None) -> nn.Module:
     """With random weights. `drop_path` replaces the architecture's own rate of stochastic depth."""
-    name, classes = architecture_of(card.architecture), len(card.classes)
-    if name.startswith(_TIMM):
-        options = {} if drop_path is None else {"drop_path_rate": drop_path}
+    name, classes = card.architecture, len(card.classes)
+    if name.startswith(TRANSFORMERS):
+        from recipes.imagenet import hugging_face  # That library is slow to import.
+
+        network = hugging_face.new_network(card, drop_path)
+    elif architecture_of(name).startswith(_TIMM):
+        options = card.options | ({} if drop_path is None else {"drop_path_rate": drop_path})
         try:
             network = _timm_network(name, card.size, num_classes=classes, **options)
         except TypeError as error:
-            if not options:
+            if drop_path is None:
                 raise
             raise InputError(f"--drop-path: {name} has no stochastic depth ({error})") from None
     else:
@@ -65,22 +81,17 @@ def _torchvision_network(name: str, card: Card) -> nn.Module:
 
 def pretrained(model: str, size: int | None = None) -> tuple[Card, dict[str, Tensor]]:
     """The weights that the name's ending chooses, else the default ones, and how they see an image."""
-    architecture, tag = architecture_of(model), model.partition(".")[2]
-    if model.startswith(_TIMM):
-        with _fetching(model, f"`hf download {model}`, and copy $HF_HOME here"):
-            network = _timm_network(model, size, pretrained=True)
-        stated = network.pretrained_cfg
-        card = Card(
-            architecture=architecture,
-            classes=stated.get("label_names") or _synsets(network.num_classes),
-            size=stated["input_size"][-1],
-            crop=min(stated["crop_pct"], 1.0),
-            interpolation="bilinear" if stated["interpolation"] == "bilinear" else "bicubic",
-            mean=tuple(stated["mean"]),
-            std=tuple(stated["std"]),
-        )
-        return card, network.state_dict()
+    if _is_of_transformers(model):
+        from recipes.imagenet import hugging_face
 
+        card, tensors = hugging_face.load(model)
+        # Their ImageNet models name classes in words, where the data has synsets.
+        is_imagenet = len(card.classes) == 1000 and card.classes[0].startswith("tench")
+        return replace(card, classes=_synsets(1000)) if is_imagenet else card, tensors
+    if model.startswith((_TIMM, *_TIMM_ON_THE_HUB)):
+        return _pretrained_of_timm(model, size)
+
+    architecture, tag = architecture_of(model), model.partition(".")[2]
     choices = models.get_model_weights(architecture).__members__
     if not (weights := choices.get(tag.upper() or "DEFAULT")):
         raise InputError(f"--model: {architecture} has no weights {tag!r}. {suggest(tag.upper(), choices)}")
@@ -98,6 +109,31 @@ def pretrained(model: str, size: int | None = None) -> tuple[Card, dict[str, Ten
     )
     if getattr(network, "transform_input", False):  # Weights from TensorFlow, which expect -1 to 1.
         card = replace(card, mean=(0.5,) * 3, std=(0.5,) * 3)
+    return card, network.state_dict()
+
+
+def _pretrained_of_timm(model: str, size: int | None) -> tuple[Card, dict[str, Tensor]]:
+    source, _, repository = model.rpartition(":")
+    with _fetching(model, f"`hf download {repository}`, and copy $HF_HOME here"):
+        if source:
+            hub = importlib.import_module(f"{_timm().__name__}.models._hub")
+            read = hub.load_model_config_from_path if source == "local-dir" else hub.load_model_config_from_hf
+            _, name, options = read(repository)
+            architecture, network = _TIMM + name, _timm().create_model(model, pretrained=True)
+        else:
+            architecture, options = architecture_of(model), {}
+            network = _timm_network(model, size, pretrained=True)
+    stated = network.pretrained_cfg
+    card = Card(
+        architecture=architecture,
+        options={name: value for name, value in options.items() if name != "num_classes"},
+        classes=stated.get("label_names") or _synsets(network.num_classes),
+        size=stated["input_size"][-1],
+        crop=min(stated["crop_pct"], 1.0),
+        interpolation="bilinear" if stated["interpolation"] == "bilinear" else "bicubic",
+        mean=tuple(stated["mean"]),
+        std=tuple(stated["std"]),
+    )
     return card, network.state_dict()
 
 
@@ -126,8 +162,13 @@ def _timm() -> Any:
 @contextmanager
 def _fetching(model: str, by_hand: str) -> Iterator[None]:
     try:
-        yield
-    except (OSError, RuntimeError) as error:
+        with working(f"loading {model}"):
+            yield
+    except KeyError as error:
+        raise InputError(
+            f"{model} has no {error} in its config.json. Leave out hf-hub: unless it is timm's."
+        ) from None
+    except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
             f"can't load the weights of {model}: {str(error).strip().splitlines()[0]}\n"
             f"On a machine with a network, fetch {by_hand}."

@@ -12,6 +12,11 @@ from recipes.imagenet.index import Index, plain_name
 _PATH_TO_IMAGES = ("ILSVRC", "Data", "CLS-LOC")
 
 
+def is_layout(root: Path) -> bool:
+    """Its other tables, of boxes, are not tables of labels."""
+    return images_folder(root) != root or any(root.glob("LOC_val_solution.csv*"))
+
+
 def images_folder(root: Path) -> Path:
     """The folder with train/ and val/, given any on the way down to it. Else `root` itself."""
     below = (root.joinpath(*_PATH_TO_IMAGES[depth:]) for depth in range(len(_PATH_TO_IMAGES)))

@@ -1,4 +1,4 @@
-"""Data that `--data` names, or that stands in without it, as a folder of classes."""
+"""Data that `--data` names, or that stands in without it, as a folder."""
 
 from functools import partial
 from pathlib import Path
@@ -8,19 +8,24 @@ from torchvision import datasets
 from common.data import build_once
 from common.files.cache import cached
 from common.files.downloads import downloaded
+from common.files.hub_data import on_disk
 from common.files.source import digest_source
+from common.files.tables import table_format
 from common.runtime.errors import InputError, suggest
+from common.runtime.waiting import counted
 from recipes.imagenet.demo import demo_folder
+from recipes.imagenet.formats import embedded
 
 
 def folder_for(data: Path | None, cache_dir: Path | None) -> Path:
-    """The folder that `--data` stands for. A named data set is downloaded on first use."""
+    """The folder or table that `--data` stands for. A named data set is downloaded on first use."""
     if data is None:
         return demo_folder(cache_dir)
-    if data.is_dir():
+    data = on_disk(data, cache_dir, embedded.write_split, "images")
+    if data.is_dir() or (data.is_file() and table_format(data)):
         return data
     if data.exists():
-        raise InputError(f"{data} is a file, and --data takes a folder. Unpack an archive first.")
+        raise InputError(f"--data takes a folder or a table, and {data} is neither. Unpack an archive first.")
     fetchers = {"cifar10": _cifar10, "imagenette": _imagenette}
     if not (fetch := fetchers.get(str(data))):
         choices = [*fetchers, "synthetic"]
@@ -53,7 +58,9 @@ def _cifar10(cache_dir: Path | None) -> Path:
             )
             for name in pictures.classes:
                 (folder / split / name).mkdir(parents=True)
-            for row, (image, label) in enumerate(pictures):
+            for row, (image, label) in enumerate(
+                counted(pictures, f"unpacking {split}", len(pictures), "images")
+            ):
                 image.save(folder / split / pictures.classes[label] / f"{row:05d}.png")
 
     return cached(cache_dir, "cifar10", [datasets.CIFAR10.tgz_md5, digest_source(__name__)], write_pngs)
