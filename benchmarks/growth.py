@@ -1,43 +1,173 @@
-"""How preparation and memory grow with the data.
+"""How each recipe's preparation and prediction grow with the data: at a usual size, and at ten times that.
 
-Multi30k's pairs are repeated up to each size. `samestep prepare` builds the caches, and a run takes 5 steps.
-Memory is the peak of the process's own, without the mapped caches, which the system may drop at any time.
+The models are tiny, so that the figures show the handling of the data. Memory is the peak of the process's
+own, without the mapped caches, which the system may drop at any time. Both figures are those above a process
+that only imports the recipe. `python -m benchmarks.growth DATA CASE...` runs some of the cases.
 """
 
+import csv
+import io
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 import psutil
+import soundfile
+import transformers
+from PIL import Image
 
+from common.files import pretrained
 from common.files.lines import read_lines
 
+_TOKENIZER = "sentence-transformers/all-MiniLM-L6-v2"
+_PEER = f"""
+import sys, datasets, transformers, recipes.bert.train
+datasets.disable_progress_bars()
+tokenizer = transformers.AutoTokenizer.from_pretrained("{_TOKENIZER}")
+rows = datasets.load_dataset("csv", data_files=sys.argv[1], cache_dir=sys.argv[2])
+rows.map(lambda some: tokenizer(some["text"], truncation=True, max_length=128), batched=True)
+"""
 
-def measured(*arguments: str | Path) -> str:
+
+def sentences(data: Path, language: str, count: int) -> Iterator[str]:
+    return islice(cycle(read_lines(data / f"translation/multi30k/train.{language}.gz")), count)
+
+
+def write_texts(data: Path, folder: Path, count: int, sentences_each: int = 1) -> Path:
+    texts = sentences(data, "en", count * sentences_each)
+    with (folder / "train.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerow(["text", "label"])
+        rows = ([f"{row} {' '.join(islice(texts, sentences_each))}", row % 2] for row in range(count))
+        csv.writer(file).writerows(rows)
+    return folder / "train.csv"
+
+
+def write_long_texts(data: Path, folder: Path, count: int) -> Path:
+    """Of 50 KB each."""
+    return write_texts(data, folder, count, sentences_each=820)
+
+
+def write_pairs(data: Path, folder: Path, count: int) -> Path:
+    for language in ("en", "de"):
+        with (folder / f"train.{language}").open("w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in sentences(data, language, count))
+    return folder / "train.en"
+
+
+def write_images(_: Path, folder: Path, count: int) -> Path:
+    Image.effect_noise((32, 32), 50).convert("RGB").save(image := io.BytesIO(), "jpeg")
+    for row in range(count):
+        (folder / str(row % 10)).mkdir(exist_ok=True)
+        # Bytes after a JPEG's end make it no duplicate.
+        (folder / f"{row % 10}/{row}.jpg").write_bytes(image.getvalue() + str(row).encode())
+    return folder
+
+
+def write_recordings(data: Path, folder: Path, count: int) -> Path:
+    """Of a tenth of a second each."""
+    generator, texts = np.random.default_rng(0), [text[:30] for text in sentences(data, "en", count)]
+    (folder / "wavs").mkdir()
+    for row in range(count):
+        soundfile.write(folder / f"wavs/{row}.wav", generator.normal(0, 0.1, 2205), 22_050)
+    (folder / "metadata.csv").write_text(
+        "".join(f"{row}|{text}\n" for row, text in enumerate(texts)), "utf-8"
+    )
+    (folder / "new.txt").write_text("\n".join(texts), "utf-8")
+    return folder / "new.txt"
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    write: Callable[[Path, Path, int], Path]
+    """Fills a folder to train on, and returns an input to predict from."""
+    prepared: int
+    predicted: int
+    flags: str
+
+
+CASES = {
+    "texts": Case("bert", write_texts, 100_000, 100_000, "--model encoder"),
+    "long-texts": Case("bert", write_long_texts, 1000, 1000, "--model encoder"),
+    "images": Case("imagenet", write_images, 20_000, 20_000, "--model ./convnet --image-size 16 --phases"),
+    "pairs": Case(
+        "translation", write_pairs, 100_000, 3000, "--src en --tgt de --layers 1 --width 16 --beams 1"
+    ),
+    "recordings": Case("tacotron2", write_recordings, 13_100, 100, "--decoder-width 32 --postnet-width 8"),
+}
+
+
+def write_models(folder: Path) -> None:
+    tokenizer = pretrained.load_tokenizer(_TOKENIZER)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    encoder = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("bert", **sizes))
+    layers = transformers.AutoConfig.for_model("resnet", embedding_size=8, hidden_sizes=[8], depths=[1])
+    convnet = transformers.AutoModelForImageClassification.from_config(layers)
+    for name, parts in {
+        "encoder": (tokenizer, encoder),
+        "convnet": (transformers.ViTImageProcessor(), convnet),
+    }.items():
+        for part in parts:
+            part.save_pretrained(folder / name)
+
+
+def measured(folder: Path, *arguments: str | Path) -> np.typing.NDArray[np.float64]:
+    """A Python process's core-seconds, and its peak memory in MB."""
     seconds, peak = 0.0, 0
-    process = psutil.Popen([sys.executable, "-m", "common.cli", *arguments], stdout=subprocess.DEVNULL)
+    settings = {"SAMESTEP_CACHE": str(folder / "cache"), "PYTHONPATH": str(Path(__file__).parent.parent)}
+    process = psutil.Popen(
+        [sys.executable, *arguments], cwd=folder, env=os.environ | settings, stdout=subprocess.DEVNULL
+    )
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, (memory := process.memory_info()).rss - memory.shared)
             seconds = sum(process.cpu_times()[:2])
         time.sleep(0.02)
-    if process.returncode not in (0, 75):
+    if process.returncode:
         sys.exit(process.returncode)
-    return f"{seconds:.0f} core-seconds and {peak / 1e6:.0f} MB"
+    return np.array([seconds, peak / 1e6])
 
 
-def main(data: Path) -> None:
-    for pairs in (100_000, 500_000, 5_000_000):
+def run_case(name: str, data: Path, scratch: Path) -> None:
+    case = CASES[name]
+    flags = [case.recipe, "--preset", "laptop", *case.flags.split(), "--max-steps", "1"]
+    imports = measured(scratch, "-c", f"import recipes.{case.recipe}.train, torch._dynamo")
+
+    def written(count: int) -> tuple[Path, Path]:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        return folder, case.write(data, folder, count)
+
+    def report(title: str, *arguments: str | Path) -> None:
+        seconds, megabytes = measured(scratch, *arguments) - imports
+        print(f"{title} {name}: {seconds:.0f} core-seconds and {megabytes:.0f} MB", flush=True)
+
+    measured(scratch, "-m", "common.cli", "train", *flags, "--data", written(40)[0], "--out", "run")
+    for factor in (1, 10):
+        folder, source = written(count := factor * case.prepared)
+        report(f"preparing {count:,}", "-m", "common.cli", "prepare", *flags, "--data", folder)
+        if name == "texts":
+            report(f"datasets.map on {count:,}", "-c", _PEER, source, scratch / "peer")
+        if case.predicted != case.prepared:
+            _, source = written(count := factor * case.predicted)
+        output = ["--output", f"out-{factor}", *["--max-seconds", "0.5"] * (case.recipe == "tacotron2")]
+        report(f"predicting {count:,}", "-m", "common.cli", "predict", "run", "--input", source, *output)
+
+
+def main(data: Path, *names: str) -> None:
+    for name in names or CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            for language in ("en", "de"):
-                lines = cycle(read_lines(data / f"translation/multi30k/train.{language}.gz"))
-                with Path(scratch, f"train.{language}").open("w", encoding="utf-8") as file:
-                    file.writelines(f"{line}\n" for line in islice(lines, pairs))
-            flags = ["translation", "--preset", "laptop", "--data", scratch, "--src", "en", "--tgt", "de"]
-            flags += ["--cache-dir", f"{scratch}/cache", "--out", f"{scratch}/run", "--max-steps", "99"]
-            preparing, training = measured("prepare", *flags), measured("train", *flags, "--stop-at", "5")
-        print(f"{pairs:>9,} pairs: preparing {preparing}; starting and 5 steps {training}", flush=True)
+            write_models(Path(scratch))
+            run_case(name, data.absolute(), Path(scratch))
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    main(Path(sys.argv[1]), *sys.argv[2:])
