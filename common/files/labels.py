@@ -40,6 +40,13 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(distinct, key=lambda name: (float(name) if by_value else 0, name))
 
 
+def look_alikes(names: Iterable[str]) -> dict[str, str]:
+    """For each label that differs from an earlier one only by case, width or a full stop, that one."""
+    firsts: dict[str, str] = {}
+    loosely = ((name, unicodedata.normalize("NFKC", name).casefold().removesuffix(".")) for name in names)
+    return {name: firsts[loose] for name, loose in loosely if firsts.setdefault(loose, name) != name}
+
+
 def warn_of_lone_labels(counts: Counter[str], advice: str) -> None:
     """Lists of tags, or a column of texts or ids, pass for classes too, but no model can learn those."""
     lone = [name for name, count in counts.items() if count == 1]

@@ -1,7 +1,6 @@
 """Works out from the training data what the labels are, and turns labels into targets."""
 
 import re
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.files.header import is_number
-from common.files.labels import in_order, label_name, listed_labels, warn_of_lone_labels
+from common.files.labels import in_order, label_name, listed_labels, look_alikes, warn_of_lone_labels
 from common.runtime.errors import InputError, suggest
 from recipes.bert.config import Kind
 from recipes.bert.formats.examples import Examples
@@ -127,13 +126,11 @@ def _find_kind(examples: Examples) -> Kind:
         return "classification"
     if sum(map(is_number, names)) > len(names) / 2:
         raise refuse(words[0], "is not a number, as the others are. Mend it, or say --task classification.")
-    folded: dict[str, str] = {}
+    for name, twin in look_alikes(distinct).items():
+        raise refuse(
+            name, f"may be {twin!r} in another case or spelling. Mend it, or say --task classification."
+        )
     for name in distinct:
-        loose = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
-        if (twin := folded.setdefault(loose, name)) != name:
-            raise refuse(
-                name, f"may be {twin!r} in another case or spelling. Mend it, or say --task classification."
-            )
         parts = _listed_names([name])
         if len(parts) > 1 and (name.startswith("[") or any(part in distinct for part in parts)):
             raise refuse(name, "may be a list of labels. Say --task multi-label or --task classification.")

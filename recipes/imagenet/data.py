@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from common.data import Purpose, key
 from common.data.order import permute
 from common.files.duplicates import held_together, warn_of_shared
-from common.files.labels import warn_of_lone_labels
+from common.files.labels import look_alikes, warn_of_lone_labels
 from common.files.splits import SPLIT_NAMES
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import read_typed_record
@@ -93,6 +93,8 @@ def load_corpus(
     counts = train.labels.sum(0) if multi_label else np.bincount(train.labels)
     advice = "Is --label-column right? Are they several labels each, with a --label-separator between them?"
     warn_of_lone_labels(Counter(dict(zip(classes, counts.tolist(), strict=True))), advice)
+    if twins := look_alikes(classes):
+        log.warning("classes that look alike are kept apart, such as %r and %r", *min(twins.items()))
 
     if options.holdout and "val" in scored:
         raise InputError(f"--holdout makes a validation set, but {sets['val'].origin} has one already")

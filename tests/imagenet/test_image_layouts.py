@@ -205,6 +205,11 @@ def test_a_tables_faults_are_named(tmp_path, header, rows, message):
         load(write_table(tmp_path / "labels.csv", header, rows))
 
 
+def test_labels_that_look_alike_are_named(tmp_path, caplog):
+    load(write_parts(tmp_path, ["images"] * 6, ["cat", "Cat", "cat", "dog", "dog", "dog"]))
+    assert "such as 'cat' and 'Cat'" in caplog.text
+
+
 def test_a_missing_image_is_not_replaced_by_its_namesake_of_another_split(tmp_path):
     put(tmp_path / "test/0.jpg", TRAIN[0][0])
     with pytest.raises(InputError, match=r"there is no image 'train/0\.jpg'"):
