@@ -255,7 +255,7 @@ def quick() -> Config:
         weight_decay=0.05,
         betas=(0.9, 0.98),
         warmup=0.02,
-        max_steps=2400,
+        max_steps=1200,
         global_batch=12,
         group_by_length=True,
         eval_every=400,

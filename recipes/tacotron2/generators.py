@@ -78,7 +78,7 @@ def _check_mels(source: str, stated: Mapping[str, Any], audio: Audio) -> None:
         value = stated.get(theirs, getattr(audio, ours))
         if (value := audio.sample_rate / 2 if value is None else value) != getattr(audio, ours):
             raise InputError(
-                f"{source} needs mels with {ours} {value}, but the model's have {getattr(audio, ours)}."
+                f"{source} needs mels with {ours} {value!r}, but the model's have {getattr(audio, ours)}."
                 f" Choose another vocoder, or train with {flag(ours)} {value}."
             )
 
