@@ -41,7 +41,10 @@ MOVED = {
     "recipes.bert.splits:hold_out": "recipes.bert.data:hold_out",
     "recipes.bert.columns:is_cola": "recipes.bert.formats.glue:is_cola",
     "recipes.bert.columns:is_qqp": "recipes.bert.formats.glue:is_qqp",
+    "recipes.bert.predict:log": "common.training.predicting:log",
+    "recipes.imagenet.predict:log": "common.training.predicting:log",
     "recipes.tacotron2.card:normalised": "recipes.tacotron2.text:normalised",
+    "recipes.translation.predict:log": "common.training.predicting:log",
 }
 """From an old place to today's. A place is a `module`, or a `module:name` where only that has moved."""
 

@@ -1,6 +1,7 @@
 """Programs and copied recipes that were written against release 0.1 must keep working."""
 
 import importlib
+import pkgutil
 import shutil
 import sys
 from functools import cache
@@ -18,8 +19,16 @@ PACKAGES = ("common", "recipes")
 def load(folder):
     loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False)
     for name in PACKAGES:
-        loader.load(name, try_relative_path=False)
+        hide_cls(loader.load(name, try_relative_path=False))
     return loader.modules_collection
+
+
+def hide_cls(parent):
+    """Callers don't pass it, so a static method may become a class method."""
+    for member in (member for member in parent.members.values() if not member.is_alias):
+        if member.is_function and "classmethod" in member.labels:
+            del member.parameters[0]
+        hide_cls(member)
 
 
 def public_names(module):
@@ -34,7 +43,10 @@ def public_names(module):
             yield module, name
 
 
-def is_harmless(change):
+def is_harmless(change, now):
+    if change.kind is griffe.BreakageKind.CLASS_REMOVED_BASE:
+        # A base may have moved, or lie further up.
+        return all(issubclass(now, pkgutil.resolve_name(base.canonical_path)) for base in change.old_value)
     if change.kind is griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT:
         return str(change.new_value.default) == f"by_hardware({change.old_value.default})"
     # That is the source text of an assignment, which is no part of an interface.
@@ -56,7 +68,7 @@ def breaks(released):
             )
             old.public = after.members[name].public = True
             yield from (
-                c.explain() for c in griffe.find_breaking_changes(before, after) if not is_harmless(c)
+                c.explain() for c in griffe.find_breaking_changes(before, after) if not is_harmless(c, now)
             )
 
 
@@ -69,12 +81,15 @@ def test_a_break_is_noticed(released_code, tmp_path):
     for file, old, new in [
         ("settings.py", "lr: Amount = 1e-3", "lr: Amount = 2e-3"),
         ("errors.py", "def suggest(word", "def suggest(typed"),
+        ("errors.py", "class Stopped(Ending)", "class Stopped(RunFailed)"),
         ("cli/launch.py", "def start(", "def begin("),
         ("world/base.py", "def on_main(", "def on_first("),
     ]:
         (other / "common" / file).write_text((other / "common" / file).read_text().replace(old, new))
     found = "\n".join(breaks(other))
-    assert all(name in found for name in ("lr", "typed", "launch.begin is gone", "on_first")), found
+    assert all(name in found for name in ("lr", "typed", "Stopped", "launch.begin is gone", "on_first")), (
+        found
+    )
 
 
 def test_recipes_that_the_release_copied_train_on_todays_library(released_code, tmp_path):

@@ -30,7 +30,7 @@ class Examples:
     """Empty where the texts are streamed."""
     labels: list[list[Any]] = field(default_factory=list)
     """Each row's label cells."""
-    lines: MutableSequence[int] = field(default_factory=lambda: array("q"))
+    lines: MutableSequence[int] = field(default_factory=list)
     places: list[str] = field(default_factory=list)
     """What comes before each row's line number in a message."""
     semicolons: bool = False
@@ -77,7 +77,9 @@ class ExampleReader:
         elif wants_labels and not columns.labels:
             flags = "Name it with --label-column, or use samestep predict"
             raise InputError(f"{table.path}: there is no label among the columns {table.columns}. {flags}.")
-        self.examples = Examples(columns, semicolons=table.delimiter == ";", cola=is_cola(table))
+        self.examples = Examples(
+            columns, lines=array("q"), semicolons=table.delimiter == ";", cola=is_cola(table)
+        )
 
     def texts(self) -> Iterator[list[str]]:
         """Yields each usable row's texts, and adds the rest of it to `examples`. Call this once."""
