@@ -67,7 +67,7 @@ def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
     if not lines:
         raise InputError(f"{config.input} has no text")
     if empty := max(lines) - len(lines):
-        log.info("%d empty lines get no file. Each file has the number of its line.", empty)
+        log.info("empty lines, which get no file: %d. Each file has the number of its line.", empty)
     by_line = _sentences_as_rows(lines, card, config)
     vocode = load_vocoder(config, card.audio, world.device)
     pace: dict[str, Any] = {"pace": config.pace} if config.pace != 1 else {}
