@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,16 +75,16 @@ class Speech:
     """
 
     def __init__(self, clips: Sequence[Clip], mels: Ragged, card: Card) -> None:
+        self.digest = digest_value([(clip.digest, clip.text, clip.recording.speaker) for clip in clips])
         listed = [clip.recording for clip in clips]
         letters = card.encode([clip.text for clip in clips], [recording.place for recording in listed])
-        self._letters = np.concatenate(letters)
+        self._letters = np.fromiter(chain.from_iterable(letters), np.int64, sum(map(len, letters)))
         self._starts = np.cumsum([0, *map(len, letters)])
         self._speakers = np.array([card.speaker_number(entry.speaker, entry.place) for entry in listed])
         self._mels, self._rows = mels, np.array([clip.row for clip in clips])
         self.frames = mels.lengths[self._rows]
         self.labels = [(clip.recording.path.name, clip.text) for clip in clips]
         self.transcripts = [recording.text for recording in listed]
-        self.digest = digest_value([(clip.digest, clip.text, clip.recording.speaker) for clip in clips])
 
     def __len__(self) -> int:
         return len(self._rows)
