@@ -38,6 +38,12 @@ def test_nccl_finds_infiniband_and_torch_the_driver_that_gke_mounts(image, tmp_p
     run(*without_network("buildah", "run", *inside, "python", "-c", loading))
 
 
+def test_the_speech_recipe_finds_its_phonemes(image):
+    speaking = "from recipes.tacotron2.espeak import phonemes_of; print(phonemes_of('tip', 'en-us'))"
+    inside = ["--isolation=chroot", image[1], "--", "python", "-c", speaking]
+    assert run(*without_network("buildah", "run", *inside)).strip() == "t\u02c8\u026ap"
+
+
 def test_a_recipe_runs_stops_and_resumes_as_any_user(image, started, encoder, tmp_path):
     config, container = image
     assert config["User"] == "10001" and config["Entrypoint"][-1].endswith("launch/train.sh")
