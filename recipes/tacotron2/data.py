@@ -75,6 +75,7 @@ class Speech:
     """
 
     def __init__(self, clips: Sequence[Clip], mels: Ragged, card: Card) -> None:
+        # First, so that its copy of the texts is gone before the letters take their memory.
         self.digest = digest_value([(clip.digest, clip.text, clip.recording.speaker) for clip in clips])
         listed = [clip.recording for clip in clips]
         letters = card.encode([clip.text for clip in clips], [recording.place for recording in listed])
