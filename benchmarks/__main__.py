@@ -7,7 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("bert", "translation", "speech", "images", "loop", "ddp", "data", "saving", "startup", "growth")
+NAMES = (
+    "bert",
+    "tagging",
+    "serving",
+    "translation",
+    "speech",
+    "images",
+    "loop",
+    "ddp",
+    "data",
+    "saving",
+    "startup",
+    "growth",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -1,9 +1,12 @@
 import os
+import subprocess
 from contextlib import suppress
 
 import psutil
 import pytest
 from hypothesis import settings
+
+RELEASE = "45cd4ac"
 
 # No test may reach the network, and all but the CUDA tests want several processes on the CPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -66,3 +69,17 @@ def exact_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("exact")
     run(*TOY, *EXACT, "--max-steps", 25, "--out", out, "--launcher", "python")
     return out
+
+
+@pytest.fixture(scope="session")
+def released_code(tmp_path_factory):
+    """A folder with the packages of release 0.1."""
+    from support import ROOT
+
+    archive = subprocess.run(["git", "archive", RELEASE, "common", "recipes"], cwd=ROOT, capture_output=True)
+    if archive.returncode and not os.environ.get("CI"):
+        pytest.skip(f"this copy of the project lacks commit {RELEASE}")
+    archive.check_returncode()
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return folder

@@ -21,14 +21,15 @@ samestep: the same training run on any number of GPUs
   samestep pack RECIPE --data PATH --out DIR        write a data set as tar shards
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
   samestep predict RUN --input PATH --output PATH   apply a run's model to new input
+  samestep export RUN --to FORMAT --out DIR         write a run's model for onnx or ctranslate2
   samestep rows RUN --step N                        show the rows of a step
   samestep replay RUN --step N                      take a step again, and show where its loss is from
   samestep verify RECIPE [flags]                    check that a recipe keeps the promises
-  samestep compare RUN RUN                          show what differs, and where the runs part
+  samestep compare RUN RUN [RUN ...]                show what differs, and how the runs score
   samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
   samestep doctor [--nproc N]                       describe this machine, and try its devices
 
-RUN is a run folder. eval and predict take its final model, or a saved model such as RUN/best.
+RUN is a run folder. eval, predict and export take its final model, or a saved model such as RUN/best.
 Add --help to a command for its flags. Recipes: {recipes}
 
 Exit status: 0 finished, 2 bad input or settings, 75 stopped with a checkpoint, 1 otherwise."""
@@ -58,6 +59,7 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 def _run(arguments: list[str]) -> int:
     with_own_flags = {
+        "export": _export,
         "rows": _rows,
         "replay": _replay,
         "verify": _verify,
@@ -183,14 +185,38 @@ def _verify(flags: list[str]) -> int:
     return verify(flags)
 
 
+def _export(flags: list[str]) -> int:
+    from common.serving.exporting import FORMATS, export
+
+    parser = argparse.ArgumentParser(
+        "samestep export",
+        description="Writes a folder that serves a run's model, and checks it against the run.",
+    )
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument(
+        "--to", choices=FORMATS, required=True, help="ctranslate2 for a translator, else onnx"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    export(**vars(parser.parse_args(flags)))
+    return 0
+
+
 def _compare(flags: list[str]) -> int:
-    from common.cli.compare import compare
+    from common.cli.compare import compare, compare_many
     from common.runtime import logs
 
     logs.start("common", is_main=True)
-    parser = argparse.ArgumentParser("samestep compare", description="Says how two runs differ.")
-    parser.add_argument("runs", type=Path, nargs=2, metavar="RUN")
-    print(*compare(*parser.parse_args(flags).runs), sep="\n")
+    parser = argparse.ArgumentParser(
+        "samestep compare",
+        description="Of two runs, says how they differ and where they part. Of more, or with a flag, gives a"
+        " table of the settings that differ and the scores.",
+    )
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with the runs' curves")
+    parser.add_argument("--metric", help="the score to show (default: the one that chose best/)")
+    given = parser.parse_args(flags)
+    is_pair = len(given.runs) == 2 and not (given.html or given.metric)
+    print(*(compare(*given.runs) if is_pair else compare_many(**vars(given))), sep="\n")
     return 0
 
 

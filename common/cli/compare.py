@@ -1,4 +1,4 @@
-"""`samestep compare`: what differs between two runs, and the first step where they part."""
+"""`samestep compare`: what differs between runs, and for two the first step where they part."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.files.digest import digest_file
+from common.runtime.errors import InputError
 from common.runtime.runs import (
     FINGERPRINTS,
     METRICS,
@@ -46,6 +47,30 @@ def compare(first: Path, second: Path) -> Iterator[str]:
     if all(map(Path.exists, weights)):
         same = digest_file(weights[0]) == digest_file(weights[1])
         yield "The final weights " + ("are the same, to the bit." if same else "differ.")
+
+
+def compare_many(runs: list[Path], html: Path | None, metric: str | None) -> Iterator[str]:
+    from common.reports.page import as_text
+    from common.reports.sweep import LEGEND, Sweep
+
+    if html and (html.suffix.lower() not in (".html", ".htm") or html.is_dir()):
+        raise InputError(f"--html takes the name of a page to write, such as runs.html, and not {html}")
+    if html and html.name == "report.html" and html.with_name(RUN_RECORD).exists():
+        raise InputError(f"{html} is a run's own report. Choose another --html.")
+    # A shell's runs/* also gives logs and such.
+    found = [run for run in runs if (run / RUN_RECORD).exists() or not run.exists()] or runs
+    yield from (f"{run} is no run folder, and is left out." for run in runs if run not in found)
+    sweep = Sweep(found)
+    yield from as_text(sweep.table(metric))
+    yield LEGEND
+    if not html:
+        yield "--html FILE writes a page with the curves."
+        return
+    try:
+        sweep.write_page(html, metric)
+    except OSError as error:
+        raise InputError(f"can't write {html}: {error.strerror}") from None
+    yield f"The curves are in {html}."
 
 
 def _described(run: Path) -> dict[str, Any]:

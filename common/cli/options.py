@@ -41,18 +41,21 @@ def read_command(package: str, flags: list[str], defaults: Defaults | None = Non
     """What the flags say on top of today's preset, or of the `defaults` that a run has recorded."""
     recipe = recipe_of(package)
     kind = type(recipe.presets[recipe.standard]())
-    given = _peek(
-        flags, ["preset", "config", "fork", "data", *(name for pair in kind.ALTERNATIVES for name in pair)]
-    )
+    deciding = ["preset", "config", "fork", "data", "model", "init_from"]
+    given = _peek(flags, [*deciding, *(name for pair in kind.ALTERNATIVES for name in pair)])
     layers = _files(package, kind, given)
 
     stated = {name: value for layer in (*layers.values(), given) for name, value in layer.items()}
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
+    is_pretrained = stated.get("model") or stated.get("init_from")
+    # A run that began before such commands meant fine-tuning keeps the preset that it got.
+    if is_pretrained and not stated.get("preset") and (defaults or {}).get("preset") != preset:
+        preset = recipe.fine_tuning or preset
     if preset not in recipe.presets:
         raise InputError(f"there is no preset {preset!r}. {suggest(preset, recipe.presets)}")
     settings = replace(recipe.presets[preset](), preset=preset)
     if defaults:
-        settings = _from_defaults(type(settings), defaults)
+        settings = replace(_from_defaults(type(settings), defaults), preset=preset)
     beneath = {name: value for name, value in settings.lasting().items() if not is_by_hardware(value)}
     settings = replace(settings, **_accelerates_defaults(kind, flags, stated))
     for source, layer in layers.items():

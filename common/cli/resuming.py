@@ -8,11 +8,13 @@ if that gives the run's settings, the command is the one that began it.
 import tomllib
 from collections.abc import Callable, Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from common.runtime.errors import InputError
 from common.runtime.runs import RUN_RECORD, RUNS, as_json, holds_work, read_record
 from common.settings import Settings
+from common.settings.config_file import read_toml
 
 Defaults = Mapping[str, Any]
 
@@ -32,11 +34,13 @@ def earlier_defaults(
     for folder in filter(holds_work, folders):
         try:
             record = read_record(folder / RUN_RECORD)
-            defaults = _defaults_of(record, package, today)
-            if record["recipe"] != package or defaults.get("preset") != today.preset:
+            if record["recipe"] != package:
                 continue
+            defaults = _defaults_of(record, folder, today)
             if (name := repr(defaults)) not in readings:
                 readings[name] = read(defaults)
+            if readings[name].preset != defaults.get("preset"):
+                continue
             changes = _count_changes(record, readings[name])
         except (InputError, LookupError, TypeError, AttributeError):
             continue  # A damaged record, or flags that don't fit these defaults: not this command's run.
@@ -48,9 +52,12 @@ def earlier_defaults(
     return found
 
 
-def _defaults_of(record: Mapping[str, Any], package: str, today: Settings) -> Defaults:
-    # Release 0.1 recorded no defaults, and computed in fp32 on any hardware.
-    recorded = record.get("defaults") or {"precision": "fp32", **_released_preset(package, today.preset)}
+def _defaults_of(record: Mapping[str, Any], folder: Path, today: Settings) -> Defaults:
+    package, recorded = record["recipe"], record.get("defaults")
+    if not recorded:  # Release 0.1 recorded none, and computed in fp32 on any hardware.
+        config = folder / "config.toml"
+        preset = read_toml(config).get("preset") if config.exists() else today.preset
+        recorded = {"precision": "fp32", **_released_preset(package, preset)}
     if "." in package:
         return recorded
     # The presets of one's own recipe change only by one's own hand, and such a change is meant.

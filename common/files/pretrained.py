@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from common.files.digest import digest_files
+from common.reports.model_card import is_model_card
 from common.runtime.errors import Ending, InputError
 from common.runtime.waiting import working
 
@@ -51,7 +52,8 @@ def identity(source: str | Path) -> str:
     """A folder is known by its content, so that it may move."""
     if not Path(source).is_dir():
         return str(source)
-    return digest_files(sorted(path for path in Path(source).glob("[!.]*") if path.is_file()))
+    files = (path for path in Path(source).glob("[!.]*") if path.is_file())
+    return digest_files(sorted(path for path in files if not is_model_card(path)))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Predictions as a file of the kind that its name asks for."""
 
 import csv
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def write_rows(path: Path, rows: Rows) -> None:
-    """CSV or TSV, where a list becomes `a|b`; under any other name, JSON Lines."""
+    """CSV or TSV, with a list of texts as `a|b` and any other as JSON; under any other name, JSON Lines."""
     with rows_file(path) as add:
         add(rows)
 
@@ -35,7 +35,7 @@ def rows_file(path: Path, as_text: bool = False) -> Iterator[Callable[[Rows], No
                 else:
                     if rows and not columns:
                         columns.extend(rows[0])
-                        table.writerow(columns)
+                        table.writerow(map(_cell, columns))
                     table.writerows(map(_cell, row.values()) for row in rows)
 
         yield add
@@ -43,8 +43,20 @@ def rows_file(path: Path, as_text: bool = False) -> Iterator[Callable[[Rows], No
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run a text such as =1+1 as a formula, unless an apostrophe comes first."""
-    if isinstance(value, list):
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
         value = "|".join(value)
+    elif isinstance(value, list | dict):
+        value = json_line(value).rstrip()
     if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) and not is_number(value.strip()):
         return f"'{value}"
     return value
+
+
+def free_names(names: Sequence[str], taken: Collection[str]) -> list[str]:
+    """For an input's columns beside a prediction's. A name that is taken gets `input_` before it."""
+    free: list[str] = []
+    for name in names:
+        while name in taken or name in free:
+            name = f"input_{name}"
+        free.append(name)
+    return free

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ class Table:
     delimiter: str | None = None
     misshapen: list[str] = field(default_factory=list)
     """A message for each line that was left out because it has the wrong number of cells."""
+    headings: list[str] = field(default_factory=list)
+    """The columns' names as the file spells them."""
 
     def where(self, row: int) -> str:
         """A row's file and line, for a message."""
@@ -176,17 +179,18 @@ def _cut_short(cells: list[Any]) -> list[Any]:
 def _of_records(path: Path, records: JsonRecords | ParquetRecords) -> TableStream:
     named = lru_cache(column_name)
     if isinstance(records, ParquetRecords):
-        columns = list(map(named, records.schema.names))
+        headings = records.schema.names
     else:
         all_records = counted(records, f"reading {path.name}")
-        columns = list(dict.fromkeys(named(name) for _, record in all_records for name in record))
+        headings = list({named(name): name for _, record in all_records for name in record}.values())
+    columns = list(map(named, headings))
 
     def read() -> Iterator[tuple[int, list[Any]]]:
         for number, record in records:
             cells = {named(name): value for name, value in record.items()}
             yield number, [cells.get(name) for name in columns]
 
-    return TableStream(Table(path, columns, [], [], unit=records.unit), read)
+    return TableStream(Table(path, columns, [], [], unit=records.unit, headings=headings), read)
 
 
 def _of_cells(
@@ -216,6 +220,8 @@ def _of_cells(
     used = max([used, 1, *(_filled_width(row.cells) for row in top[header_at or 0 : TITLE_ROWS])])
     # Spreadsheets leave empty columns on the right.
     table.columns = [name or str(number) for number, name in enumerate(names[:used], 1)]
+    written = zip_longest(header_row.cells[:used], table.columns, fillvalue="")
+    table.headings = [cell.strip() or name for cell, name in written]
     table.has_header = header_at is not None
     return TableStream(table, partial(_body, table, rows, header_row, keep_all))
 

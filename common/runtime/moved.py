@@ -26,6 +26,8 @@ MOVED = {
     "common.runs": "common.runtime.runs",
     "common.setting_types": "common.settings.kinds",
     "common.stopping": "common.runtime.stopping",
+    "common.training.exhibits": "common.reports.exhibits",
+    "common.training.report": "common.reports.run_report",
     "recipes.bert.columns": "recipes.bert.formats.columns",
     "recipes.bert.examples": "recipes.bert.formats.examples",
     "recipes.bert.splits": "recipes.bert.formats.splits",
@@ -41,9 +43,12 @@ MOVED = {
     "recipes.bert.splits:hold_out": "recipes.bert.data:hold_out",
     "recipes.bert.columns:is_cola": "recipes.bert.formats.glue:is_cola",
     "recipes.bert.columns:is_qqp": "recipes.bert.formats.glue:is_qqp",
+    "recipes.bert.model:log": "common.text.encoder:log",
+    "recipes.bert.tokens:digest_tokenizer": "common.text.encoder:digest_tokenizer",
     "recipes.bert.predict:log": "common.training.predicting:log",
     "recipes.imagenet.predict:log": "common.training.predicting:log",
     "recipes.tacotron2.card:normalised": "recipes.tacotron2.text:normalised",
+    "recipes.translation.tokens:log": "recipes.translation.data:log",
     "recipes.translation.predict:log": "common.training.predicting:log",
 }
 """From an old place to today's. A place is a `module`, or a `module:name` where only that has moved."""

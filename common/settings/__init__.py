@@ -1,6 +1,7 @@
 """The typed settings, their files and their kinds. Nothing here imports torch, so that --help is quick."""
 
 from common.settings.shared import (
+    ClassColumns,
     EvalSettings,
     Machine,
     PackSettings,
@@ -12,6 +13,7 @@ from common.settings.shared import (
 )
 
 __all__ = [
+    "ClassColumns",
     "EvalSettings",
     "Machine",
     "PackSettings",

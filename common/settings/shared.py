@@ -90,6 +90,16 @@ class PredictToFile(PredictSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassColumns:
+    """What a classifier's predictions give beside the class."""
+
+    top_k: Count | None = None
+    """Add the N likeliest classes, as class_1, probability_1, class_2 and so on."""
+    probabilities: bool = False
+    """Add every class's probability, as p(NAME)."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PackSettings:
     """Writes a data set as tar shards, which `--data` takes in its place."""
 
@@ -120,7 +130,8 @@ class Settings(FineTuning, Machine):
     """Giving one of a pair replaces the preset's other one."""
 
     preset: Free[str | None] = None
-    """The settings to start from. Default: laptop, or with --data the recipe's standard preset."""
+    """The settings to start from. Default: laptop, or with --data the recipe's standard preset; for a
+    pretrained translator, finetune."""
     config: Once[Path | None] = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
     data: Free[Path | None] = None
@@ -295,6 +306,8 @@ class Recipe:
     predict_settings: type[PredictSettings] = PredictSettings
     pack_settings: type[PackSettings] | None = None
     """With these, `samestep pack` calls `pack(settings)` in the recipe's pack.py."""
+    fine_tuning: str | None = None
+    """The default preset with --model or --init-from, where the others train from scratch."""
 
 
 def flag(name: str) -> str:

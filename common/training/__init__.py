@@ -1,7 +1,7 @@
 """The shared loop, and the public parts that it is built from."""
 
+from common.reports.exhibits import Exhibit, Listing, Picture, Sound
 from common.training.evaluation import Scores, predict_rows, report_scores
-from common.training.exhibits import Exhibit, Listing, Picture, Sound
 from common.training.loop import train
 from common.training.optimizers import learning_rate, make_optimizer, parameter_groups
 from common.training.predicting import write_predictions

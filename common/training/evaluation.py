@@ -45,6 +45,8 @@ class Scores:
     """For results.json, such as how a metric was computed."""
     also_as_text: bool = False
     """Write the predictions as a text file too, one on each line."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """For results.json and the report: what `by_class` gives."""
 
     def summary(self) -> dict[str, float]:
         return {"count": len(self.predictions), **self.metrics}
@@ -119,7 +121,9 @@ def report_scores(
     scores: Mapping[str, Scores], folder: Path | None, results: Mapping[str, Any] | None = None
 ) -> None:
     """Logs the scores. Into a folder go the predictions, then results.json with the first set as `eval`."""
-    summaries = {name: {**scored.summary(), **scored.notes} for name, scored in scores.items()}
+    summaries = {
+        name: {**scored.summary(), **scored.notes, **scored.details} for name, scored in scores.items()
+    }
     for name, scored in scores.items():
         notes = "".join(f"\n  {topic} {note}" for topic, note in scored.notes.items())
         log.info("%s: %s%s", name, describe(scored.summary()), notes)

@@ -14,10 +14,12 @@ from common.data import Share
 from common.runtime import logs, stopping
 from common.runtime.errors import DiskFull, Planned, RunFailed, Stopped
 from common.settings import Settings
+from common.settings.command import command_of
 from common.training import exports, out_of_memory, starting
 from common.training.copies import Lookahead
 from common.training.course import Course
-from common.training.evaluation import Scores, report_scores, summarise
+from common.training.evaluation import Scores, summarise
+from common.training.finishing import finish
 from common.training.planning import make_plan
 from common.training.preview import preview
 from common.training.profiling import profiled
@@ -63,6 +65,7 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         progress, origin = starting.restore(folder, stepper, plan, task.validation)
         stepper.average.announce(progress.step, progress.total)
         tracker = Tracker(folder, origin, progress.step, progress.total, settings, world, task.length_unit)
+        tracker.command = command_of(task.recipe, settings, folder)
         stack.callback(tracker.close)
         saver = Saver(folder / "checkpoints", settings.keep, tracker.make_durable)
         stack.callback(saver.close)
@@ -97,7 +100,10 @@ class _Loop(Course):
         try:
             # An invocation that has taken no step must get this done, or the run might never end.
             with stopping.interruptible(self.progress.step > first_step), self.stepper.evaluating():
-                self._finish()
+                model, step = self.stepper.model, self.progress.step
+                finish(
+                    self.folder, model, self.task, step, self.scores, self.settings, self.world, self.tracker
+                )
         except stopping.Interrupted:
             raise Stopped(
                 f"stopped while scoring the final model. The same command finishes {self.folder}."
@@ -214,18 +220,6 @@ class _Loop(Course):
         if self.settings.stop_at and self.settings.stop_at <= step and not self._is_done():
             self._save(wait=True)
             raise Stopped(f"the run is at step {step} already. Leave out --stop-at to go on.")
-
-    def _finish(self) -> None:
-        folder, task, step = self.folder, self.task, self.progress.step
-        self.world.on_main(lambda: exports.export(folder / "final", self.stepper.model, task, step))
-        scores = {name: self.scores.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
-        self.tracker.report(step, scores, task.show)
-        results = {"step": step, "train_rows": len(task.dataset)}
-        # results.json comes last: it marks the run as finished.
-        self.world.on_main(
-            lambda: report_scores(scores, folder, results | {"best": exports.best_so_far(folder)})
-        )
-        log.info("finished after step %d; the model is in %s", step, folder / "final")
 
     def _validation_comes_now(self) -> bool:
         progress, every = self.progress, self.settings.eval_every

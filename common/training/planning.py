@@ -13,6 +13,7 @@ from common.training.task import Task
 log = logging.getLogger(__name__)
 
 _SAMPLED_STEPS, _STEPS_IN_FULL = 50, 5000
+_MANY_PASSES = 1000
 
 
 def make_plan(task: Task, settings: Settings, world_size: int) -> tuple[Plan, Cutter]:
@@ -84,3 +85,14 @@ def announce(plan: Plan, cutter: Cutter, in_full: bool = False) -> None:
 
 def _span(values: list[int]) -> str:
     return str(values[0]) if min(values) == max(values) else f"{min(values)} to {max(values)}"
+
+
+def warn_of_many_passes(plan: Plan, settings: Settings) -> None:
+    """A preset's number of steps is for a large corpus, and a model would only learn a small one by heart."""
+    if settings.max_steps and (passes := settings.max_steps // len(plan.epoch(0))) >= _MANY_PASSES:
+        log.warning(
+            "--max-steps %d passes over the %d training rows %d times. For so little data, give --epochs.",
+            settings.max_steps,
+            plan.rows,
+            passes,
+        )

@@ -1,7 +1,7 @@
 """`samestep prepare` and `samestep rows`: what a run will do, worked out without training."""
 
 from common.settings import Settings
-from common.training.planning import announce, make_plan, planned_ranks
+from common.training.planning import announce, make_plan, planned_ranks, warn_of_many_passes
 from common.training.progress import Progress
 from common.training.rows import print_rows
 from common.training.run_folder import RunFolder
@@ -18,6 +18,7 @@ def preview(task: Task, settings: Settings) -> str:
         print_rows(settings.rows_of, plan, task, settings)
         return ""
     announce(plan, cutter, in_full=True)
+    warn_of_many_passes(plan, settings)
     # A login node has no GPU, but the job that it prepares will.
     warn_of_unused_ranks(plan, cutter, True, task.length_unit)
     return f"ready to train {Progress().with_length(settings, plan).total} steps, with no need of a network"

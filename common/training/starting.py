@@ -16,7 +16,7 @@ from common.training.fine_tuning import adapt_model
 from common.training.forking import fork, recorded_fork
 from common.training.left_out import LeftOut
 from common.training.optimizers import make_optimizer
-from common.training.planning import announce
+from common.training.planning import announce, warn_of_many_passes
 from common.training.progress import Progress, resume
 from common.training.shared_memory import check_shared_memory, with_workers_that_fit
 from common.training.step import Stepper
@@ -49,6 +49,7 @@ def fit_to_machine(task: Task, plan: Plan, cutter: Cutter, settings: Settings, w
     settings = with_workers_that_fit(settings, first_batch, world)
     hardware.announce(settings, hardware.describe(world))
     announce(plan, cutter)
+    warn_of_many_passes(plan, settings)
     warn_of_unused_ranks(plan, cutter, world.device.type == "cuda", task.length_unit)
     check_shared_memory(first_batch, settings.workers, world)
     return settings

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from common.data import Phase, Purpose, key, seed_generators
 from common.data.shares import Collate, Indexable
+from common.reports.exhibits import Exhibit
 from common.runtime.errors import InputError, suggest
 from common.training.evaluation import Scores
-from common.training.exhibits import Exhibit
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,8 @@ class Task:
     """Without it there is no best/."""
     export: Callable[[Path], None]
     """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""
+    reload: Callable[[Path], nn.Module] | None = None
+    """Opens what `export` wrote, so that best/ is scored on the test sets too. Only rank 0 calls it."""
     show: Callable[[Scores | None], Iterable[Exhibit]] | None = None
     """For the report and wandb, given the first evaluation's scores. Only rank 0 calls it."""
     describe: Callable[[int], Iterable[object]] | None = None

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 from common.data import Share
 from common.files.atomic import json_line, write_text
+from common.reports.exhibits import Exhibit
+from common.reports.run_report import Summaries, class_tables, write_report
 from common.runtime import logs
 from common.runtime.runs import FINGERPRINTS, METRICS, TRACE, logged_lines
 from common.settings import Settings
 from common.training.evaluation import Scores, describe
-from common.training.exhibits import Exhibit
 from common.training.journal import Journal
-from common.training.report import write_report
 from common.training.step import StepResult
 from common.training.tensorboard_log import TensorBoardLog
 from common.training.wandb_log import WandbLog
@@ -60,6 +60,8 @@ class Tracker:
         """Goes on from `origin`'s records up to step `done`, so that no step appears twice."""
         self._folder, self._total, self._writes = folder, total, world.is_main
         self.journal = Journal(folder)
+        self.command: str | None = None
+        """For the report: the one that repeats the run."""
         if self._writes:
             self.journal.go_on_from(origin, done)
         self._wandb = WandbLog(folder, settings) if settings.wandb and world.is_main else None
@@ -186,17 +188,27 @@ class Tracker:
         step: int,
         scores: Mapping[str, Scores],
         show: Callable[[Scores | None], Iterable[Exhibit]] | None,
+        outcome: Sequence[str] = (),
+        more_scores: Summaries | None = None,
     ) -> None:
+        """At a run's end, `outcome` has the sentences to lead with, and `more_scores` those of best/."""
         if not self._writes:
             return
         try:
-            exhibits = list(show(next(iter(scores.values()), None))) if show else []
+            exhibits: list[Exhibit] = [
+                table for name, scored in scores.items() for table in class_tables(name, scored.details)
+            ]
+            exhibits += show(next(iter(scores.values()), None)) if show else []
             if self._wandb:
                 self._wandb.show(step, exhibits)
-            records = map(json.loads, logged_lines(self._folder / METRICS, step))
-            summaries = {name: scored.summary() for name, scored in scores.items()}
             write_report(
-                self._folder / "report.html", records, summaries, exhibits, self._settings.defining()
+                self._folder / "report.html",
+                map(json.loads, logged_lines(self._folder / METRICS, step)),
+                {name: scored.summary() for name, scored in scores.items()} | dict(more_scores or {}),
+                exhibits,
+                self._settings.defining(),
+                outcome or [f"The run is unfinished. This page is of step {step} of {self._total}."],
+                self.command,
             )
         except Exception as error:  # No picture is worth a run.
             log.warning("report.html is not written: %r", error)

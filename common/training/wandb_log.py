@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from common.files.atomic import write_text
+from common.reports.exhibits import Exhibit, Listing, Picture
 from common.settings import Settings
-from common.training.exhibits import Exhibit, Listing, Picture
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from common.files.header import Header
 from common.runtime.errors import InputError
-from common.settings import EvalSettings, PredictToFile, Recipe, Settings
+from common.settings import ClassColumns, EvalSettings, PredictToFile, Recipe, Settings
 from common.settings.kinds import Count, Fraction, Free, Whole
 
 Kind = Literal["classification", "multi-label", "regression"]
@@ -72,8 +72,11 @@ class EvalConfig(LabelOptions, EvalSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(TextOptions, PredictToFile):
+class PredictConfig(ClassColumns, TextOptions, PredictToFile):
     """Labels a table, or a .txt file with a text a line. The output is .jsonl, .csv or .tsv."""
+
+    keep_columns: bool = False
+    """Write each row's own columns before its prediction."""
 
 
 def base() -> Config:

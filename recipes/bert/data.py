@@ -23,13 +23,14 @@ from common.files.source import digest_source
 from common.files.text import encoding_key
 from common.runtime.errors import InputError
 from common.runtime.waiting import counted
+from common.text.encoder import digest_tokenizer
 from recipes.bert.config import Config, LabelOptions
 from recipes.bert.demo import demo_folder
 from recipes.bert.formats.examples import ExampleReader, Examples, skip_or_refuse
 from recipes.bert.formats.splits import Splits, explain_missing, find_splits, locate
 from recipes.bert.labels import Labels, learn_labels
 from recipes.bert.schema import Schema
-from recipes.bert.tokens import TextDataset, digest_tokenizer, tokenise
+from recipes.bert.tokens import TextDataset, tokenise
 
 log = logging.getLogger(__name__)
 

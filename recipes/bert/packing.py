@@ -4,9 +4,7 @@ A mask keeps each row to itself. Models differ in how they take masks and positi
 without a word, so `packing_for` first compares the logits with those of padded rows.
 """
 
-import heapq
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -16,20 +14,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
+from common.text.encoder import TAKE_READY_MASKS
+from common.text.lanes import LANE_TOKENS, first_position, keeping_tokens, lay_out, mask_between_rows
 from common.training.evaluation import evaluating
-from recipes.bert.model import TAKE_READY_MASKS, padded_logits
+from recipes.bert.model import padded_logits
 from recipes.bert.tokens import Collator, TextDataset, Tokens
 
 log = logging.getLogger(__name__)
 
-# Attention costs the square of a lane's length, and narrower lanes fill less evenly.
-_LANE_TOKENS = 32
-_DOUBLING_LENGTH = 600
-"""In a lane of about this length, attention costs as much as all the rest."""
 _CHECKED_ROWS = 4
-_LAID_OUT_AS_BERT = ("bert", "roberta", "xlm-roberta")
 
 Row = tuple[Tokens, NDArray[Any]]
 
@@ -47,7 +41,7 @@ class Packer:
         lengths = [len(tokens) for tokens, _ in rows]
         offsets = [0, *accumulate(lengths)]
         in_order = [(0, start) for start in offsets[:-1]], (1, offsets[-1])
-        places, shape = in_order if self.in_one_lane else _laid_out(lengths, self.lanes)
+        places, shape = in_order if self.in_one_lane else lay_out(lengths, self.lanes)
         ids, owners = np.full(shape, self.pad), np.full(shape, -1)
         segments, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         for owner, ((tokens, _), (lane, start)) in enumerate(zip(rows, places, strict=True)):
@@ -71,56 +65,15 @@ class Packer:
         }
 
 
-def _laid_out(lengths: list[int], lanes: int | None) -> tuple[list[tuple[int, int]], tuple[int, int]]:
-    """Each row's lane and start, and the lanes' number and length."""
-    rows, narrow = len(lengths), max(1, sum(lengths) // max(_LANE_TOKENS, *lengths))
-    # Rows of like length fill only those lanes evenly among which they divide.
-    counts = {narrow, -(-narrow // 2), *(-(-rows // 2**power) for power in range(5))}
-    layouts = (_in_lanes(lengths, count) for count in ([lanes] if lanes else sorted(counts)))
-    return min(layouts, key=lambda layout: math.prod(layout[1]) * (1 + layout[1][1] / _DOUBLING_LENGTH))
-
-
-def _in_lanes(lengths: list[int], count: int) -> tuple[list[tuple[int, int]], tuple[int, int]]:
-    """The longest row goes into the emptiest lane."""
-    lanes = [(0, lane) for lane in range(count)]
-    places = {}
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        filled, lane = lanes[0]
-        places[row] = lane, filled
-        heapq.heapreplace(lanes, (filled + lengths[row], lane))
-    return [places[row] for row in range(len(lengths))], (len(lanes), max(lanes)[0])
-
-
 def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
     """Of a packed or a padded batch."""
     if "owners" not in batch:
         return padded_logits(model, batch)
 
-    with _keeping_first_tokens(model, batch["starts"]):
+    with keeping_tokens(model, batch["starts"]):
         if batch["bounds"]:
             return model(**batch["inputs"], bounds=batch["bounds"]).logits
-        sees = (batch["owners"][:, :, None] == batch["owners"][:, None])[:, None]
-        # Added to the scores, which every kind of attention understands.
-        mask = torch.where(sees, 0.0, torch.finfo(torch.float16).min)
-        return model(**batch["inputs"], attention_mask=mask).logits
-
-
-def _keeping_first_tokens(model: Any, starts: Tensor) -> RemovableHandle:
-    """Until the hook is removed, the model's own head finds each row's first token where it always does."""
-
-    def firsts(states: Tensor) -> Tensor:
-        return states.flatten(0, 1)[starts, None]
-
-    def at_the_end(_: Any, __: Any, output: Any) -> None:
-        output.last_hidden_state = firsts(output.last_hidden_state)
-
-    layers = getattr(model.base_model, "encoder", None) or model.base_model.transformer
-    if model.config.model_type not in _LAID_OUT_AS_BERT:
-        return layers.register_forward_hook(at_the_end)
-    # After the last attention no token looks at another, which spares three quarters of that layer.
-    return layers.layer[-1].attention.output.register_forward_pre_hook(
-        lambda _, both: tuple(map(firsts, both))
-    )
+        return model(**batch["inputs"], attention_mask=mask_between_rows(batch["owners"])).logits
 
 
 def packing_for(
@@ -130,15 +83,11 @@ def packing_for(
     if not any(hasattr(model.base_model, name) for name in ("encoder", "transformer")):
         log.info("only encoders are packed, so rows are padded as with --no-pack")
         return padded
-    embeddings = getattr(model.base_model, "embeddings", None)
-    # RoBERTa and its kin count positions from after the padding token's id.
-    packer = Packer(
-        padded.padding[0], padded.has_segments, getattr(embeddings, "padding_idx", -1) + 1, use_varlen
-    )
+    packer = Packer(padded.padding[0], padded.has_segments, first_position(model), use_varlen)
     # Short, of unlike lengths, and two in a lane.
     some = (dataset[place % len(dataset)] for place in range(_CHECKED_ROWS))
     rows = [
-        (tokens[: _LANE_TOKENS // _CHECKED_ROWS - place], target)
+        (tokens[: LANE_TOKENS // _CHECKED_ROWS - place], target)
         for place, (tokens, target) in enumerate(some)
     ]
     if model.config.model_type not in TAKE_READY_MASKS:

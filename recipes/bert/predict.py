@@ -1,6 +1,6 @@
 """`samestep eval` and `samestep predict`: a saved model on other data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from common.files.lines import Lines
+from common.files.results import free_names
 from common.runtime.errors import InputError
 from common.runtime.waiting import counted
 from common.training import report_scores, write_predictions
+from common.training.classes import class_columns
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig
 from recipes.bert.data import known_targets, scored_readers
@@ -20,7 +22,7 @@ from recipes.bert.formats.splits import Splits, explain_missing, find_splits, lo
 from recipes.bert.model import Pretrained
 from recipes.bert.schema import Schema
 from recipes.bert.scoring import compute_logits, describe_predictions, score
-from recipes.bert.tokens import Collator, TextDataset, Tokens, tokenise
+from recipes.bert.tokens import Collator, TextDataset, tokenise
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
@@ -46,35 +48,61 @@ def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
     world.on_main(lambda: report_scores(scores, config.out))
 
 
+def predictor(
+    folder: Path, config: PredictConfig, world: World
+) -> Callable[[Sequence[Any]], list[dict[str, Any]]]:
+    """A function from texts, or from pairs of them, to their predictions."""
+    schema, pretrained = Schema.load(folder), Pretrained(folder)
+    labels, sides = schema.labels, len(schema.columns.texts)
+    if labels.kind == "regression" and (config.top_k or config.probabilities):
+        raise InputError("--top-k and --probabilities need classes, but this model gives a score")
+    model, collate = pretrained.classifier(labels).to(world.device), Collator(pretrained.tokenizer)
+
+    def label(inputs: Sequence[Any]) -> list[dict[str, Any]]:
+        texts = [[each] if isinstance(each, str) else each for each in inputs]
+        for each in texts:
+            if not (
+                isinstance(each, list | tuple) and [isinstance(text, str) for text in each] == [True] * sides
+            ):
+                raise InputError(f"the model takes {'pairs of ' * (sides > 1)}texts, and not {each!r:.80}")
+        stripped = ([text.strip() for text in each] for each in texts)
+        tokens = list(tokenise(pretrained.tokenizer, stripped, schema.max_length, "the input"))
+        dataset = TextDataset(tokens, np.zeros(len(tokens)), np.zeros(len(tokens), np.int64))
+        logits = compute_logits(model, dataset, collate, config, world)
+        chances = logits.sigmoid() if labels.kind == "multi-label" else logits.softmax(1)
+        rows = describe_predictions(logits, dataset, labels)
+        for row, its_chances in zip(rows, chances.numpy(), strict=True):
+            del row["line"]
+            row |= class_columns(its_chances, labels.names, config)
+        return rows
+
+    return label
+
+
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
     """Labels each row of a table, or each line of a .txt file, with the model saved in `folder`."""
-    schema = Schema.load(folder)
+    columns = Schema.load(folder).columns
+    cells: Iterator[list[Any]]
     if config.input.name.lower().endswith((".txt", ".txt.gz")):
-        read = partial(
-            _of_lines, Lines(config.input, config.encoding), config.input, len(schema.columns.texts)
-        )
+        read = partial(_of_lines, Lines(config.input, config.encoding), config.input, len(columns.texts))
+        headings, cells = ["text", "pair"][: len(columns.texts)], iter(texts for _, texts in read())
     else:
-        read = partial(
-            _of_table, ExampleReader([config.input], config, schema.columns, encoding=config.encoding)
-        )
+        reader = ExampleReader([config.input], config, columns, encoding=config.encoding)
+        read, (headings, cells) = partial(_of_table, reader), reader.whole_rows()
     # A first reading finds any fault before the long work.
-    if not len(numbers := np.fromiter((number for number, _ in read()), np.int64)):
+    if not (count := sum(1 for _ in read())):
         raise InputError(f"{config.input} has no lines")
+    label = predictor(folder, config, world)
 
-    pretrained = Pretrained(folder)
-    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    def labelled(some: list[tuple[int, list[str]]]) -> list[dict[str, Any]]:
+        lines, texts = zip(*some, strict=True)
+        rows = [{"line": line, **row} for line, row in zip(lines, label(texts), strict=True)]
+        if not config.keep_columns:
+            return rows
+        names = free_names(headings, rows[0])
+        return [dict(zip(names, next(cells), strict=True)) | row for row in rows]
 
-    def label(some: list[tuple[Tokens, int]]) -> list[dict[str, Any]]:
-        tokens, lines = zip(*some, strict=True)
-        dataset = TextDataset(list(tokens), np.zeros(len(some)), np.array(lines))
-        return describe_predictions(
-            compute_logits(model, dataset, collate, config, world), dataset, schema.labels
-        )
-
-    all_tokens = tokenise(
-        pretrained.tokenizer, (texts for _, texts in read()), schema.max_length, config.input.name
-    )
-    write_predictions(config.output, zip(all_tokens, numbers, strict=True), len(numbers), label, world)
+    write_predictions(config.output, read(), count, labelled, world)
 
 
 def _of_table(reader: ExampleReader) -> Iterator[tuple[int, list[str]]]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from common.settings import Machine
 from common.training import Listing, Scores, predict_rows
+from common.training.classes import rows_by_class
 from common.world import World
 from recipes.bert.config import Kind
 from recipes.bert.labels import Labels
@@ -81,8 +82,10 @@ def score(
     logits = compute_logits(model, dataset, collate, machine, world)
     loss = loss_sum(logits, torch.tensor(dataset.targets), labels.kind).item() / len(dataset)
     metrics = world.on_main(lambda: compute_metrics(decide(logits, labels.kind), dataset.targets, labels))
-    rows = zip(describe_predictions(logits, dataset, labels), dataset.targets, strict=True)
-    return Scores({"loss": loss, **metrics}, [row | {"label": labels.decode(target)} for row, target in rows])
+    described = zip(describe_predictions(logits, dataset, labels), dataset.targets, strict=True)
+    rows = [row | {"label": labels.decode(target)} for row, target in described]
+    details = {} if labels.kind == "regression" else rows_by_class(rows, "line")
+    return Scores({"loss": loss, **metrics}, rows, details=details)
 
 
 def compute_metrics(predicted: NDArray[Any], targets: NDArray[Any], labels: Labels) -> dict[str, float]:

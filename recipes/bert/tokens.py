@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from common.files.digest import digest_value
 from common.files.ragged import Ragged
 
 log = logging.getLogger(__name__)
@@ -159,12 +157,3 @@ def _encoded(tokenizer: Any, chunk: list[list[str]], max_length: int) -> list[tu
         if [(encodings[0].ids, encodings[0].type_ids)] == first:
             return [(encoding.ids, encoding.type_ids) for encoding in encodings]
     return by_transformers(chunk)
-
-
-def digest_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:
-    """For a cache's key: all that decides which tokens a text gets."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = backend.to_str() if backend else [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
-    return digest_value(
-        [transformers.__version__, type(tokenizer).__name__, tokenizer.truncation_side, rules]
-    )

@@ -10,6 +10,7 @@ from common.data import class_balanced_weights
 from common.data.shares import Collate
 from common.runtime.errors import InputError
 from common.runtime.runs import model_folder
+from common.text.encoder import head_of
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.bert.config import Config
@@ -30,7 +31,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         raise InputError("--balance-classes and --label-smoothing need classes, but these labels are scores")
 
     seed_weights(config.seed)
-    model = pretrained.classifier(labels, config.dropout)
+    model = pretrained.classifier(labels, config.dropout, keeps_rows=bool(config.init_from))
     training_collate: Collate = collate
     logits_of = padded_logits
     if config.pack:
@@ -53,7 +54,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         lengths=corpus.train.lengths,
         weights=class_balanced_weights(corpus.train.targets) if config.balance_classes else None,
         objective=Objective(sums, counts={"loss": lambda batch: len(batch["targets"])}),
-        head=[name for name, _ in model.named_children() if name != model.base_model_prefix],
+        head=head_of(model),
         evaluations={
             name: partial(score, model, dataset, labels, collate, config, world)
             for name, dataset in corpus.scored.items()
@@ -64,6 +65,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         show=partial(show_mistakes, corpus.scored, pretrained.tokenizer),
         describe=corpus.describe,
         export=lambda folder: save_model(folder, model, pretrained.tokenizer, corpus.schema),
+        reload=lambda folder: Pretrained(folder).classifier(labels),
     )
     return model, task
 

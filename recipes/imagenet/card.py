@@ -1,13 +1,17 @@
 """All that a saved model needs beside its weights."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
+from common.files.atomic import write_json
 from common.files.cards import ModelCard
 from recipes.imagenet.config import ViewOptions
 
 TRANSFORMERS = "transformers/"
 """Begins the architecture of a model from that library."""
+RESAMPLING = {"bilinear": 2, "bicubic": 3}
+"""Pillow's numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +44,15 @@ class Card(ModelCard):
             crop=options.eval_crop or self.crop,
             rectangular=rectangular,
         )
+
+    def save_preprocessor(self, folder: Path) -> None:
+        """For transformers' AutoImageProcessor, which then crops images as the recipe does."""
+        processor = {
+            "image_processor_type": "BitImageProcessor",
+            "size": {"shortest_edge": int(self.size / self.crop + 1e-6)},
+            "crop_size": {"height": self.size, "width": self.size},
+            "resample": RESAMPLING[self.interpolation],
+            "image_mean": self.mean,
+            "image_std": self.std,
+        }
+        write_json(folder / "preprocessor_config.json", processor)

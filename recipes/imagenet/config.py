@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from common.files.header import Header
 from common.runtime.errors import InputError
-from common.settings import EvalSettings, PackSettings, PredictToFile, Recipe, Settings
+from common.settings import ClassColumns, EvalSettings, PackSettings, PredictToFile, Recipe, Settings
 from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 from recipes.imagenet.phases import parse_phases
 
@@ -127,7 +127,7 @@ class EvalConfig(ModelOptions, LabelOptions, EvalSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(ModelOptions, PredictToFile):
+class PredictConfig(ClassColumns, ModelOptions, PredictToFile):
     """Labels an image, or all images below a folder. The output is .jsonl, .csv or .tsv."""
 
 

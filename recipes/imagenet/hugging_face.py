@@ -8,11 +8,9 @@ import transformers
 from torch import Tensor, nn
 
 from common.files import pretrained
-from common.files.atomic import write_json
-from recipes.imagenet.card import TRANSFORMERS, Card
+from recipes.imagenet.card import RESAMPLING, TRANSFORMERS, Card
 
 _HINT = "--model takes torchvision's NAME, timm/NAME, hf-hub:OWNER/NAME for timm, or transformers' OWNER/NAME"
-_BILINEAR, _BICUBIC = 2, 3  # Pillow's numbers.
 
 
 def load(source: str) -> tuple[Card, dict[str, Tensor]]:
@@ -41,7 +39,7 @@ def load(source: str) -> tuple[Card, dict[str, Tensor]]:
         size=size,
         # ConvNeXt's processor, which ResNets use too, crops only small images.
         crop=min((processor.get("crop_pct") if size < 384 else None) or size / resized, 1.0),
-        interpolation="bilinear" if processor.get("resample") == _BILINEAR else "bicubic",
+        interpolation="bilinear" if processor.get("resample") == RESAMPLING["bilinear"] else "bicubic",
         mean=tuple(processor["image_mean"]) if is_normalised else (0.0,) * 3,
         std=tuple(processor["image_std"]) if is_normalised else (1.0,) * 3,
     )
@@ -67,15 +65,7 @@ def new_network(card: Card, drop_path: float | None) -> nn.Module:
 def save_beside_weights(network: Any, card: Card, folder: Path) -> None:
     """What transformers needs to open the folder, and to crop images as the recipe does."""
     network.config.save_pretrained(folder)
-    processor = {
-        "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": int(card.size / card.crop + 1e-6)},
-        "crop_size": {"height": card.size, "width": card.size},
-        "resample": _BILINEAR if card.interpolation == "bilinear" else _BICUBIC,
-        "image_mean": card.mean,
-        "image_std": card.std,
-    }
-    write_json(folder / "preprocessor_config.json", processor)
+    card.save_preprocessor(folder)
 
 
 def _side(size: dict[str, int]) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from common.runtime.errors import InputError
 from common.runtime.runs import model_folder
 from common.training.exports import read_weights, save_weights
+from common.training.heads import with_known_rows
 from recipes.imagenet import zoo
 from recipes.imagenet.card import TRANSFORMERS, Card
 from recipes.imagenet.config import Config
@@ -50,6 +51,14 @@ class Classifier(nn.Module):
             from recipes.imagenet.hugging_face import save_beside_weights
 
             save_beside_weights(self.network, self.card, folder)
+        zoo.save_for_timm(self.network, self.card, folder)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Classifier":
+        """Opens what `save` wrote."""
+        model = cls(card := Card.load(folder))
+        model.take(read_weights(folder), card.classes, folder)
+        return model
 
     def head(self) -> list[str]:
         """The network's names for whatever depends on the number of classes, in any architecture."""
@@ -57,10 +66,18 @@ class Classifier(nn.Module):
             wider = zoo.new_network(replace(self.card, classes=[*self.card.classes, ""])).state_dict()
         return [name for name, own in self.network.state_dict().items() if own.shape != wider[name].shape]
 
-    def take(self, weights: Mapping[str, Tensor], classes: list[str], source: str | Path) -> None:
-        """Loads weights that were trained on `classes`. If those are other ones, the head stays new."""
+    def take(
+        self, weights: Mapping[str, Tensor], classes: list[str], source: str | Path, keeps_rows: bool = False
+    ) -> None:
+        """Loads weights that were trained on `classes`.
+
+        If those are other ones, the head stays new, or with `keeps_rows` the rows of the new classes do.
+        """
         own = self.network.state_dict()
         new = self.head() if classes != self.card.classes else []
+        if new and keeps_rows:
+            rows = with_known_rows(own, self.card.classes, {n: weights[n] for n in new}, classes)
+            self.network.load_state_dict(rows, strict=False)
         wanted = [name for name in own if name not in new]
         weights = {
             name: resized_positions(name, weights[name], own[name].shape)
@@ -119,5 +136,5 @@ def starting_model(
     sizes = ", ".join(str(crop.size) for _, crop in parse_phases(config).values())
     log.info("%s, trained at %s pixels and scored at %d", origin.architecture, sizes, size)
     if weights:
-        model.take(weights, origin.classes, config.init_from or config.model)
+        model.take(weights, origin.classes, config.init_from or config.model, bool(config.init_from))
     return model, weights

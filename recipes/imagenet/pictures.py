@@ -1,7 +1,6 @@
-"""The report's part: a batch as the network gets it, and the classes that it confuses."""
+"""The report's part: a batch as the network gets it."""
 
 import io
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ from torchvision.utils import make_grid
 from common.data import Draws, ShareLoader, seed_generators
 from common.data.seeding import generators_restored
 from common.data.shares import Indexable
-from common.training import Exhibit, Listing, Picture, Scores
+from common.training import Exhibit, Picture, Scores
 from recipes.imagenet.config import Config
 from recipes.imagenet.mixing import mixed
 from recipes.imagenet.phases import Crop
@@ -28,12 +27,3 @@ def show(dataset: Indexable, classes: list[str], config: Config, scores: Scores 
             pixels = mixed(pixels.float(), labels, len(classes), config.mixup, config.cutmix)[0].byte()
     to_pil_image(make_grid(pixels, pad_value=255)).save(file := io.BytesIO(), "png")
     yield Picture("An augmented batch", file.getvalue())
-
-    # With several labels an image, no class is taken for another.
-    single = [row for row in scores.predictions if "top5" in row] if scores else []
-    wrong = [row for row in single if row["label"] != row["prediction"]]
-    example = {(row["label"], row["prediction"]): row["file"] for row in wrong}
-    counts = Counter((row["label"], row["prediction"]) for row in wrong).most_common(15)
-    if counts:
-        confusions = [(*pair, count, example[pair]) for pair, count in counts]
-        yield Listing("The most confused classes", ["class", "taken for", "images", "such as"], confusions)

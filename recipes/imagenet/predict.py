@@ -1,12 +1,13 @@
 """`samestep eval` and `samestep predict`: a saved or pretrained model on other images."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.files.text import read_text, split_lines
+from common.files.text import read_bytes, read_text, split_lines
 from common.runtime.errors import InputError
 from common.training import report_scores, write_predictions
 from common.training.exports import read_weights
@@ -15,7 +16,7 @@ from recipes.imagenet import zoo
 from recipes.imagenet.card import Card
 from recipes.imagenet.config import EvalConfig, PredictConfig
 from recipes.imagenet.data import load_scored
-from recipes.imagenet.images import FolderImages
+from recipes.imagenet.images import FolderImages, Images
 from recipes.imagenet.index import Index, plain_name
 from recipes.imagenet.model import Classifier
 from recipes.imagenet.scoring import classify, score
@@ -37,12 +38,41 @@ def predict(folder: Path | None, config: PredictConfig, world: World) -> None:
     model = _load(folder, config).to(world.device)
 
     def label(some: list[int]) -> list[dict[str, Any]]:
-        rows = classify(
-            model, FolderImages(index, np.zeros(len(some), np.int64), np.array(some)), config, world
-        )
-        return [{name: value for name, value in row.items() if name not in ("label", "loss")} for row in rows]
+        images = FolderImages(index, np.zeros(len(some), np.int64), np.array(some))
+        return _unlabelled(model, images, config, world)
 
     write_predictions(config.output, range(len(index)), len(index), label, world)
+
+
+def predictor(
+    folder: Path, config: PredictConfig, world: World
+) -> Callable[[Sequence[Any]], list[dict[str, Any]]]:
+    """A function from image files, as paths or as their bytes, to their predictions."""
+    model = _load(folder, config).to(world.device)
+    return lambda files: _unlabelled(model, _Given(files), config, world)
+
+
+@dataclass(frozen=True)
+class _Given:
+    files: Sequence[Any]
+    digest = ""
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def read(self, row: int) -> tuple[bytes, int]:
+        file = self.files[row]
+        return file if isinstance(file, bytes) else read_bytes(Path(file)), 0
+
+    def name(self, row: int) -> str:
+        return f"image {row}" if isinstance(self.files[row], bytes) else str(self.files[row])
+
+
+def _unlabelled(
+    model: Classifier, images: Images, config: PredictConfig, world: World
+) -> list[dict[str, Any]]:
+    rows = classify(model, images, config, world, config)
+    return [{name: value for name, value in row.items() if name not in ("label", "loss")} for row in rows]
 
 
 def _load(folder: Path | None, options: EvalConfig | PredictConfig) -> Classifier:

@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.settings import Machine
+from common.settings import ClassColumns, Machine
 from common.training import Scores, predict_rows
+from common.training.classes import class_columns, rows_by_class
 from common.world import World
 from recipes.imagenet.images import Images, Viewed
 from recipes.imagenet.model import Classifier
@@ -36,7 +37,7 @@ def score(model: Classifier, images: Images, machine: Machine, world: World) -> 
         "top5": sum(row["label"] in row["top5"] for row in rows) / len(rows),
         "loss": sum(row["loss"] for row in rows) / len(rows),
     }
-    return Scores(metrics, rows)
+    return Scores(metrics, rows, details=rows_by_class(rows, "file"))
 
 
 def _score_several(model: Classifier, images: Images, machine: Machine, world: World) -> Scores:
@@ -52,18 +53,19 @@ def _score_several(model: Classifier, images: Images, machine: Machine, world: W
     }
     classes = model.card.classes
     rows = [
-        _described(images.name(row), logits[row], classes) | {"label": list(compress(classes, labels[row]))}
+        {
+            "file": images.name(row),
+            **_likely(logits[row], classes),
+            "label": list(compress(classes, labels[row])),
+        }
         for row in range(len(images))
     ]
-    return Scores(metrics, rows)
+    return Scores(metrics, rows, details=rows_by_class(rows, "file"))
 
 
-def _described(file: str, logits: NDArray[np.float32], classes: list[str]) -> dict[str, Any]:
+def _likely(logits: NDArray[np.float32], classes: list[str]) -> dict[str, Any]:
     """The classes that are more likely than not, the likeliest first."""
-    return {
-        "file": file,
-        "prediction": [classes[n] for n in np.argsort(-logits, kind="stable") if logits[n] > 0],
-    }
+    return {"prediction": [classes[n] for n in np.argsort(-logits, kind="stable") if logits[n] > 0]}
 
 
 def _outputs(model: Classifier, predict: Any, images: Images, machine: Machine, world: World) -> list[Any]:
@@ -72,23 +74,23 @@ def _outputs(model: Classifier, predict: Any, images: Images, machine: Machine, 
         return predict_rows(model, predict, dataset, machine, world, collate=collate_by_shape)
 
 
-def classify(model: Classifier, images: Images, machine: Machine, world: World) -> list[dict[str, Any]]:
-    classes = model.card.classes
-    if model.card.multi_label:
-        outputs = _outputs(model, _all_logits, images, machine, world)
-        return [_described(images.name(row), logits, classes) for row, (logits, _) in enumerate(outputs)]
-    outputs = _outputs(model, _best_five, images, machine, world)
-    return [
-        {
-            "file": images.name(row),
-            "prediction": classes[best[0]],
-            "probability": round(probability, 6),
-            "top5": [classes[number] for number in best],
-            "label": classes[label],
-            "loss": loss,
-        }
-        for row, (best, probability, label, loss) in enumerate(outputs)
-    ]
+def classify(
+    model: Classifier, images: Images, machine: Machine, world: World, more: ClassColumns | None = None
+) -> list[dict[str, Any]]:
+    """A prediction for each image, with the columns that `more` asks for."""
+    classes, more = model.card.classes, more or ClassColumns()
+
+    def describe(model: Classifier, batch: Batch) -> Iterator[dict[str, Any]]:
+        logits = _logits(model, batch)
+        if model.card.multi_label:
+            rows, chances = [_likely(row, classes) for row in logits.numpy(force=True)], logits.sigmoid()
+        else:
+            rows, chances = _best_five(logits, batch[2], classes), logits.softmax(1)
+        for row, its_chances in zip(rows, chances.numpy(force=True), strict=True):
+            yield row | class_columns(its_chances, classes, more)
+
+    outputs = _outputs(model, describe, images, machine, world)
+    return [{"file": images.name(number), **row} for number, row in enumerate(outputs)]
 
 
 def _logits(model: Classifier, batch: Batch) -> Tensor:
@@ -100,11 +102,20 @@ def _all_logits(model: Classifier, batch: Batch) -> Iterator[tuple[Any, ...]]:
     return zip(_logits(model, batch).numpy(force=True), batch[2].numpy(force=True), strict=True)
 
 
-def _best_five(model: Classifier, batch: Batch) -> Iterator[tuple[Any, ...]]:
-    logs, labels = _logits(model, batch).log_softmax(1), batch[2]
-    best = logs.topk(min(5, logs.shape[1]))
-    columns = best.indices, best.values[:, 0].exp(), labels, -logs.gather(1, labels[:, None])[:, 0]
-    return zip(*(column.tolist() for column in columns), strict=True)
+def _best_five(logits: Tensor, labels: Tensor, classes: list[str]) -> list[dict[str, Any]]:
+    logs = logits.log_softmax(1)
+    top = logs.topk(min(5, logs.shape[1]))
+    columns = top.indices, top.values[:, 0].exp(), labels, -logs.gather(1, labels[:, None])[:, 0]
+    return [
+        {
+            "prediction": classes[best[0]],
+            "probability": round(probability, 6),
+            "top5": [classes[number] for number in best],
+            "label": classes[label],
+            "loss": loss,
+        }
+        for best, probability, label, loss in zip(*(column.tolist() for column in columns), strict=True)
+    ]
 
 
 @contextmanager

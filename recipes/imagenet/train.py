@@ -77,6 +77,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         evaluations={name: partial(score, model, images, config, world) for name, images in scored.items()},
         validation=Validation("val", metric, LOWER_IS_BETTER[metric]) if "val" in scored else None,
         export=model.save,
+        reload=Classifier.load,
         describe=(lambda row: [corpus.train.name(row)]) if corpus else None,
         show=partial(pictures.show, dataset, classes, config),
     )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvision import models
 from torchvision.ops import StochasticDepth
 
+from common.files.atomic import write_json
 from common.runtime.errors import InputError, suggest
 from common.runtime.waiting import working
 from recipes.imagenet.card import TRANSFORMERS, Card
@@ -135,6 +136,28 @@ def _pretrained_of_timm(model: str, size: int | None) -> tuple[Card, dict[str, T
         std=tuple(stated["std"]),
     )
     return card, network.state_dict()
+
+
+def save_for_timm(network: Any, card: Card, folder: Path) -> None:
+    """For one of timm's networks, the config.json with which `local-dir:FOLDER` opens the saved weights."""
+    if not card.architecture.startswith(_TIMM):
+        return
+    stated = network.pretrained_cfg
+    preprocessing = {
+        "input_size": [3, card.size, card.size],
+        "crop_pct": card.crop,
+        "crop_mode": "center",
+        **{name: getattr(card, name) for name in ("interpolation", "mean", "std")},
+        **{name: stated[name] for name in ("first_conv", "classifier", "fixed_input_size") if name in stated},
+    }
+    config = {
+        "architecture": card.architecture.removeprefix(_TIMM),
+        "num_classes": len(card.classes),
+        "label_names": card.classes,
+        "model_args": card.options | ({"img_size": card.size} if stated.get("fixed_input_size") else {}),
+        "pretrained_cfg": preprocessing,
+    }
+    write_json(folder / "config.json", config)
 
 
 def _timm_network(name: str, size: int | None, **options: Any) -> Any:

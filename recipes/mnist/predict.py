@@ -1,13 +1,17 @@
 """Scoring, for training and for `samestep eval` and `samestep predict`."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
 from common.files.results import write_rows
 from common.settings import EvalSettings, Machine, PredictSettings
 from common.training import Scores, predict_rows, report_scores
+from common.training.classes import rows_by_class
 from common.training.exports import read_weights
 from common.world import World
 from recipes.mnist.data import load
@@ -25,7 +29,8 @@ def score(model: Network, rows: TensorDataset, machine: Machine, world: World) -
     """Accuracy, with every image counted once on any number of ranks."""
     pairs = list(zip(classify(model, rows, machine, world), rows.tensors[1].tolist(), strict=True))
     accuracy = sum(guess == label for guess, label in pairs) / len(pairs)
-    return Scores({"accuracy": accuracy}, [{"prediction": guess, "label": label} for guess, label in pairs])
+    predictions = [{"prediction": guess, "label": label} for guess, label in pairs]
+    return Scores({"accuracy": accuracy}, predictions, details=rows_by_class(predictions))
 
 
 def saved_model(folder: Path) -> Network:
@@ -42,8 +47,18 @@ def evaluate(folder: Path, config: EvalSettings, world: World) -> None:
     world.on_main(lambda: report_scores({"test": scores}, config.out))
 
 
+def predictor(folder: Path, config: PredictSettings, world: World) -> Callable[[Any], list[dict[str, int]]]:
+    """A function from images, as arrays of bytes, to their predictions."""
+    model = saved_model(folder).to(world.device)
+
+    def label(images: Any) -> list[dict[str, int]]:
+        rows = TensorDataset(torch.from_numpy(np.asarray(images)))
+        return [{"prediction": guess} for guess in classify(model, rows, config, world)]
+
+    return label
+
+
 def predict(folder: Path, config: PredictSettings, world: World) -> None:
     """Classifies the images of one IDX file."""
-    rows = TensorDataset(torch.from_numpy(read_idx(config.input, dimensions=3)))
-    guesses = classify(saved_model(folder).to(world.device), rows, config, world)
-    world.on_main(lambda: write_rows(config.output, [{"prediction": guess} for guess in guesses]))
+    rows = predictor(folder, config, world)(read_idx(config.input, dimensions=3))
+    world.on_main(lambda: write_rows(config.output, rows))

@@ -1,7 +1,7 @@
 """`samestep eval` and `samestep predict`: a saved voice on other recordings, or on new text."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -60,8 +60,7 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
 
 def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
     card, output = model.card, config.output
-    if config.pace != 1 and card.layout.decoder == "attention":
-        raise InputError("--pace needs a model with --decoder durations: attention finds its own pace")
+    speak = _speaker(model, config, world)
     numbered = enumerate(read_lines(config.input, config.encoding), 1)
     lines = {number: line for number, line in numbered if line.strip()}
     if not lines:
@@ -70,14 +69,11 @@ def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
         log.info("empty lines, which get no file: %d. Each file has the number of its line.", empty)
     by_line = _sentences_as_rows(lines, card, config)
     vocode = load_vocoder(config, card.audio, world.device)
-    pace: dict[str, Any] = {"pace": config.pace} if config.pace != 1 else {}
-    speak = partial(type(model).speak, max_seconds=config.max_seconds, **pace)
     listing: list[dict[str, Any]] = []
 
     def write(number: int, sentences: list[Utterance]) -> dict[str, Any]:
         path, rate = output / f"{number:04d}.wav", card.audio.frames_per_second
-        pause = np.full((round(_PAUSE_SECONDS * rate), card.audio.bands), np.log(FLOOR), np.float32)
-        mels = [np.concatenate([sentence.mel, pause]) for sentence in sentences[:-1]] + [sentences[-1].mel]
+        mels = _with_pauses(sentences, card)
         path.write_bytes(as_wav(np.concatenate([vocode(mel) for mel in mels]), card.audio.sample_rate))
         if config.mels:
             np.save(path.with_suffix(".npy"), np.concatenate(mels).T)
@@ -106,12 +102,49 @@ def _speak_lines(model: Voice, config: PredictConfig, world: World) -> None:
     with working("speaking", len(lines), "lines") as work:
         waiting = iter(lines)
         while numbers := list(islice(waiting, _LINES_AT_ONCE)):
-            rows = [row for number in numbers for row in by_line[number]]
-            lengths = [len(row[0]) for row in rows]
-            spoken = predict_rows(model, speak, rows, config, world, collate=collate, lengths=lengths)
+            spoken = speak([row for number in numbers for row in by_line[number]])
             world.on_main(partial(write_some, numbers, spoken))
     world.on_main(lambda: write_json_lines(output / _LISTING, listing))
     log.info("wrote %d WAV files to %s", len(lines), output)
+
+
+def predictor(
+    folder: Path, config: PredictConfig, world: World
+) -> Callable[[Sequence[str]], list[dict[str, Any]]]:
+    """A function from lines of `text` or `text|speaker` to their sound, as samples."""
+    model = load_voice(folder).to(world.device)
+    card, speak = model.card, _speaker(model, config, world)
+    vocode = load_vocoder(config, card.audio, world.device)
+
+    def sounds(lines: Sequence[str]) -> list[dict[str, Any]]:
+        by_line = _sentences_as_rows(dict(enumerate(lines, 1)), card, config).values()
+        spoken = iter(speak([row for rows in by_line for row in rows]))
+        return [
+            {
+                "prediction": np.concatenate([vocode(mel) for mel in _with_pauses(sentences, card)]),
+                "sample_rate": card.audio.sample_rate,
+                "stopped": all(sentence.stopped for sentence in sentences),
+            }
+            for sentences in (list(islice(spoken, len(rows))) for rows in by_line)
+        ]
+
+    return sounds
+
+
+def _speaker(model: Voice, config: PredictConfig, world: World) -> Callable[[list[Row]], list[Utterance]]:
+    if config.pace != 1 and model.card.layout.decoder == "attention":
+        raise InputError("--pace needs a model with --decoder durations: attention finds its own pace")
+    pace: dict[str, Any] = {"pace": config.pace} if config.pace != 1 else {}
+    speak = partial(type(model).speak, max_seconds=config.max_seconds, **pace)
+    return lambda rows: predict_rows(
+        model, speak, rows, config, world, collate=collate, lengths=[len(row[0]) for row in rows]
+    )
+
+
+def _with_pauses(sentences: list[Utterance], card: Card) -> list[Floats]:
+    frames = round(_PAUSE_SECONDS * card.audio.frames_per_second)
+    pause = np.full((frames, card.audio.bands), np.log(FLOOR), np.float32)
+    return [np.concatenate([sentence.mel, pause]) for sentence in sentences[:-1]] + [sentences[-1].mel]
 
 
 def _sentences_as_rows(lines: dict[int, str], card: Card, config: PredictConfig) -> dict[int, list[Row]]:

@@ -1,7 +1,7 @@
 """What a saved translator needs beside transformers' own files."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from common.files.cards import ModelCard
 from common.runtime.errors import InputError
@@ -22,12 +22,19 @@ class Card(ModelCard):
     max_length: int
     beams: int = 4
     length_penalty: float = 1.0
+    codes: dict[str, str] = field(default_factory=dict)
+    """For a model such as mBART or NLLB, its own code for each language."""
 
     def prefix(self, direction: Direction) -> str:
         """What goes before a source in this direction, such as T5's task or a language tag."""
         if direction not in self.directions:
             raise InputError(f"the model translates {self.described}, and not {' to '.join(direction)}")
         return self.prefixes[self.directions.index(direction)]
+
+    def set_languages(self, tokenizer: Any, direction: Direction) -> None:
+        """From now on, a tokenizer with language codes marks sources and targets with these."""
+        if self.codes:
+            tokenizer.src_lang, tokenizer.tgt_lang = (self.codes[language] for language in direction)
 
     @property
     def described(self) -> str:

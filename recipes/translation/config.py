@@ -71,6 +71,10 @@ class Config(Files, Search, Settings):
     """The most subwords that are learnt, for all languages together."""
     prefix: str | None = None
     """Goes before every source; {src} and {tgt} are filled in. Default: T5's own, or <2{tgt}> if needed."""
+    language_codes: tuple[str, ...] = ()
+    """For mBART, NLLB and M2M100: the model's code for a language, as in zh=zho_Hant. Default: found."""
+    max_unknown: Free[Fraction | None] = None
+    """Refuse a vocabulary to which a larger fraction of the targets' tokens is unknown."""
     temperature: Annotated[float, Meta(gt=0)] | None = None
     """Draw directions by their size to the power of 1/T. Default: each pair once an epoch."""
 
@@ -104,6 +108,8 @@ class Config(Files, Search, Settings):
         super().check()
         if self.width % self.heads:
             raise InputError(f"--width {self.width} must divide by --heads {self.heads}")
+        if self.language_codes and not (self.model or self.init_from):
+            raise InputError("--language-codes needs a --model that has such codes, as mBART and NLLB do")
         if self.tokenizer and (self.model or self.init_from):
             raise InputError("--model and --init-from bring their own vocabulary, so leave out --tokenizer")
 
@@ -144,6 +150,7 @@ def base() -> Config:
         average_every=1500,
         length_penalty=0.6,
         plain_only=False,
+        max_unknown=0.05,
     )
 
 
@@ -203,11 +210,12 @@ def laptop() -> Config:
         group_by_length=True,
         eval_every=2500,
         plain_only=False,
+        max_unknown=0.05,
     )
 
 
 def finetune() -> Config:
-    """A pretrained T5."""
+    """For any pretrained model, and by default T5."""
     return Config(
         model="google-t5/t5-small",
         lr=3e-4,
@@ -216,6 +224,7 @@ def finetune() -> Config:
         max_tokens=4096,
         group_by_length=True,
         plain_only=False,
+        max_unknown=0.05,
     )
 
 
@@ -225,4 +234,5 @@ RECIPE = Recipe(
     EvalConfig,
     PredictConfig,
     PackConfig,
+    fine_tuning="finetune",
 )

@@ -154,9 +154,12 @@ def tokenised(
     cleaning, parts = Cleaning.of(config, card.max_length), {}
     for pairs in sets.train:
         prefix = card.prefix(pairs.direction)
-        key = [_code(), summaries[pairs], vocabulary.identity(tokenizer), prefix, cleaning]
+        card.set_languages(tokenizer, pairs.direction)
+        codes = [card.codes.get(language) for language in pairs.direction]
+        key = [_code(), summaries[pairs], vocabulary.identity(tokenizer), prefix, codes, cleaning]
         build = partial(write_tokens, pairs, tokenizer, prefix, cleaning)
         part = parts[pairs] = TokenPairs(cached(config.cache_dir, "tokens", key, build))
+        _check_unknown(pairs, part.unknown, config.max_unknown)
         dropped = "".join(f"; {rule} drops {count}" for rule, count in part.counts.items() if rule != "kept")
         outcome = f"{pairs.name}: {len(part)} of {summaries[pairs].pairs} pairs are kept{dropped}"
         if not len(part):
@@ -174,6 +177,22 @@ def tokenised(
         sizes = [sum(len(parts[s]) for s in sets.train if s.direction == d) for d in sets.directions]
         weights = mixing_weights([range(size) for size in sizes], temperature=config.temperature)
     return Training(ConcatDataset(parts.values()), lengths, weights)  # type: ignore[arg-type]
+
+
+def _check_unknown(pairs: PairSet, shares: list[float], most: float | None) -> None:
+    if most is not None and shares[1] > most:
+        raise InputError(
+            f"{pairs.name}: the vocabulary can't write {pairs.direction[1]}. It lacks the characters of"
+            f" {shares[1]:.0%} of the targets' tokens, which would come out blank. Choose a --model"
+            " or --tokenizer that knows the language, or raise --max-unknown."
+        )
+    if any(shares):
+        log.warning(
+            "%s: the vocabulary lacks characters: %.2g%% of the sources' tokens are unknown, and %.2g%% of"
+            " the targets'",
+            pairs.name,
+            *(100 * share for share in shares),
+        )
 
 
 def _code() -> list[str]:

@@ -37,7 +37,13 @@ def row_losses(model: Any, batch: dict[str, Tensor]) -> list[tuple[float, int]]:
 
 def inputs_of(model: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
     # The decoder needs no mask: padding comes last, where no real token looks.
-    shifted = nn.functional.pad(batch["labels"][:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    labels = batch["labels"]
+    if model.config.model_type == "mbart":  # It starts from a target's last token, which may be its language.
+        shifted = torch.cat(
+            [labels.gather(1, (labels != IGNORED).sum(1, keepdim=True) - 1), labels[:, :-1]], 1
+        )
+    else:
+        shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
     return {
         "input_ids": batch["input_ids"],
         "attention_mask": batch["attention_mask"],

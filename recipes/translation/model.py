@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from common.files.pretrained import is_at_hand, load_tokenizer, loading, require
 from common.runtime.errors import InputError
 from recipes.translation import card as cards
 from recipes.translation.card import Card
-from recipes.translation.config import Config, Direction
+from recipes.translation.codes import find_codes
+from recipes.translation.config import Config, Direction, Search
 from recipes.translation.vocabulary import add_tags
 
 log = logging.getLogger(__name__)
@@ -28,15 +30,26 @@ class Translator:
 
     def __post_init__(self) -> None:
         # From nothing, since a pretrained model's own may hold a summariser's least length, say.
-        start = self.tokenizer(text_target="").input_ids
+        start, forced = self.turn_to(self.card.directions[0])
+        end = self.tokenizer.eos_token_id if self.card.codes else self.tokenizer(text_target="").input_ids[-1]
         self.model.generation_config = GenerationConfig(
             num_beams=self.card.beams,
             length_penalty=self.card.length_penalty if self.card.beams > 1 else None,
             max_length=self._longest_output(),
             pad_token_id=self.tokenizer.pad_token_id,
-            eos_token_id=start[-1],
-            decoder_start_token_id=self.model.config.decoder_start_token_id,
+            eos_token_id=end,
+            decoder_start_token_id=start,
+            forced_bos_token_id=forced[0] if forced else None,
         )
+
+    def turn_to(self, direction: Direction) -> tuple[int, list[int]]:
+        """Sets the tokenizer's languages. Returns the decoder's first input, and its forced outputs."""
+        self.card.set_languages(self.tokenizer, direction)
+        if not self.card.codes:
+            return self.model.config.decoder_start_token_id, []
+        first, last = self.tokenizer(text_target="").input_ids
+        # The first mBART ends a text with its language, and starts the decoder from that.
+        return (last, []) if first == self.tokenizer.eos_token_id else (last, [first])
 
     def _longest_output(self) -> int:
         """A translation may well be longer than its source."""
@@ -44,6 +57,7 @@ class Translator:
         return min(wanted, getattr(self.model.config, "max_position_embeddings", None) or wanted)
 
     def save(self, folder: Path) -> None:
+        self.turn_to(self.card.directions[0])  # So that the folder's defaults are those of one direction.
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         self.card.save(folder)
@@ -83,10 +97,15 @@ def pretrained_translator(source: str | Path, directions: list[Direction], confi
     # T5 states the prefixes that it was trained with, and a run of ours has its own.
     stated = getattr(model.config, "task_specific_params", None) or {}
     known = {d: task["prefix"] for d in directions if (task := stated.get("translation_" + "_to_".join(d)))}
+    codes: dict[str, str] = {}
     if (Path(source) / cards.FILE).exists():
         earlier = Card.load(Path(source))
-        known = dict(zip(earlier.directions, earlier.prefixes, strict=True))
-    prefixes = _prefixes(tokenizer, directions, config.prefix, known)
+        known, codes = dict(zip(earlier.directions, earlier.prefixes, strict=True)), earlier.codes
+    if codes := find_codes(tokenizer, chain(*directions), config.language_codes, codes):
+        log.info(
+            "the model's language codes: %s", ", ".join(f"{name}={code}" for name, code in codes.items())
+        )
+    prefixes = _prefixes(tokenizer, directions, config.prefix, known, has_codes=bool(codes))
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     positions = getattr(model.config, "max_position_embeddings", None)
@@ -95,7 +114,13 @@ def pretrained_translator(source: str | Path, directions: list[Direction], confi
         log.warning(
             "%s takes %d tokens, so that replaces --max-length %d", source, max_length, config.max_length
         )
-    return Translator(model.train(), tokenizer, Card(directions, prefixes, max_length).searching(config))
+    card = Card(directions, prefixes, max_length, codes=codes)
+    return Translator(model.train(), tokenizer, card.searching(config))
+
+
+def saved_translator(folder: Path, search: Search | None = None) -> Translator:
+    """Opens what `Translator.save` wrote."""
+    return Translator(*load(folder), Card.load(folder).searching(search or Search()))
 
 
 def load(source: str | Path) -> tuple[Any, Any]:
@@ -106,15 +131,19 @@ def load(source: str | Path) -> tuple[Any, Any]:
             source, dtype=torch.float32, local_files_only=is_at_hand(source), output_loading_info=True
         )
     require_weights(source, report["missing_keys"])
-    if hasattr(tokenizer, "src_lang"):
-        raise InputError(f"{source} marks languages in a way of its own, as mBART and NLLB do: not supported")
+    if getattr(tokenizer, "legacy_behaviour", False):  # It puts NLLB's code where the decoder never reads it.
+        tokenizer.legacy_behaviour = False
     return model, tokenizer
 
 
 def _prefixes(
-    tokenizer: Any, directions: list[Direction], given: str | None, known: dict[Direction, str]
+    tokenizer: Any,
+    directions: list[Direction],
+    given: str | None,
+    known: dict[Direction, str],
+    has_codes: bool = False,
 ) -> list[str]:
-    several = len({target for _, target in directions}) > 1
+    several = len({target for _, target in directions}) > 1 and not has_codes
     if given is not None:
         if several and "{tgt}" not in given:
             raise InputError("with several target languages, --prefix must hold {tgt}")

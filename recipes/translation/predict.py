@@ -1,5 +1,6 @@
 """`samestep eval` and `samestep predict`: a saved translator on other text."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from recipes.translation.card import Card
 from recipes.translation.config import EvalConfig, PredictConfig, Search
 from recipes.translation.formats.pairs import is_table, sentences_in
 from recipes.translation.formats.splits import find_sets
-from recipes.translation.model import Translator, load
+from recipes.translation.model import Translator, saved_translator
 from recipes.translation.scoring import score
 from recipes.translation.search import translate
 
@@ -38,12 +39,25 @@ def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
     world.on_main(lambda: report_scores(scores, config.out))
 
 
+def predictor(
+    folder: Path, config: PredictConfig, world: World
+) -> Callable[[Sequence[str]], list[dict[str, str]]]:
+    """A function from sources to their translations."""
+    card = Card.load(folder)
+    direction, *others = config.directions(card.directions)
+    if len({card.prefix(each) for each in (direction, *others)}) > 1 or (others and card.codes):
+        raise InputError(f"the model translates {card.described}. Choose one with --tgt and --src.")
+    translator = _load(folder, config, world)
+
+    def translated(lines: Sequence[str]) -> list[dict[str, str]]:
+        found = translate(translator, lines, direction, config, world)
+        return [{"source": line, "prediction": guess} for line, guess in zip(lines, found, strict=True)]
+
+    return translated
+
+
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
     """Translates each line of a text file, into as many lines or into a table."""
-    card = Card.load(folder)
-    directions = config.directions(card.directions)
-    if len({card.prefix(direction) for direction in directions}) > 1:
-        raise InputError(f"the model translates {card.described}. Choose one with --tgt and --src.")
     if is_table(config.input):
         raise InputError(
             f"{config.input} is a table, but --input takes a text file with a source on each line"
@@ -52,12 +66,7 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     count = sum(
         1 for _ in counted(sentences_in(config.input, config.encoding), f"reading {config.input.name}")
     )
-    translator = _load(folder, config, world)
-
-    def translated(lines: list[str]) -> list[dict[str, str]]:
-        found = translate(translator, lines, directions[0], config, world)
-        return [{"source": line, "prediction": guess} for line, guess in zip(lines, found, strict=True)]
-
+    translated = predictor(folder, config, world)
     as_text = config.output.suffix.lower() not in (".jsonl", ".csv", ".tsv")
     write_predictions(
         config.output, sentences_in(config.input, config.encoding), count, translated, world, as_text
@@ -65,5 +74,6 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
 
 
 def _load(folder: Path, search: Search, world: World) -> Translator:
-    model, tokenizer = load(folder)
-    return Translator(model.to(world.device), tokenizer, Card.load(folder).searching(search))
+    translator = saved_translator(folder, search)
+    translator.model.to(world.device)
+    return translator

@@ -68,7 +68,8 @@ def _loss(
     tokenizer, most = translator.tokenizer, translator.card.max_length
     encoded = tokenizer(sources, text_target=targets)
     rows = [
-        (source[:most], target[:most])
+        # A text's last token may be its language.
+        (source[:most], target[:-1][: most - 1] + target[-1:] if translator.card.codes else target[:most])
         for source, target in zip(encoded.input_ids, encoded.labels, strict=True)
     ]
     lengths, collate = [max(map(len, row)) for row in rows], Collator(tokenizer.pad_token_id)

@@ -25,7 +25,8 @@ def translate(
 ) -> list[str]:
     """A line for each line. An empty one stays empty, and a long one is translated in pieces."""
     tokenizer, card = translator.tokenizer, translator.card
-    prefix = card.prefix(direction)
+    prefix, (start, forced) = card.prefix(direction), translator.turn_to(direction)
+    opening = {"decoder_start_token_id": start, "forced_bos_token_id": forced[0] if forced else None}
     pieces = [list(_pieces(line.strip(), tokenizer, card.max_length)) for line in lines]
     if cut := sum(len(parts) > 1 for parts in pieces):
         log.info("lines over %d tokens, which are translated in pieces: %d", card.max_length, cut)
@@ -37,9 +38,11 @@ def translate(
         # A model that never ends a sentence would otherwise run to the full length on every batch.
         most, end = model.generation_config.max_length, model.generation_config.eos_token_id
         caps = (3 * batch["attention_mask"].sum(1) + 10).clamp(max=most).tolist()
-        ids = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_length=max(caps))
+        ids = model.generate(
+            batch["input_ids"], attention_mask=batch["attention_mask"], max_length=max(caps), **opening
+        )
         # Each by its own cap, so that the batch's longest row has no say.
-        kept = [row[1:cap] for row, cap in zip(ids.tolist(), caps, strict=True)]
+        kept = [row[1 + len(forced) : cap] for row, cap in zip(ids.tolist(), caps, strict=True)]
         return [(tokenizer.decode(row, skip_special_tokens=True), end in row) for row in kept]
 
     collate, lengths = Collator(tokenizer.pad_token_id), [len(source) for source, _ in rows]

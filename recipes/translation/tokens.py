@@ -1,7 +1,6 @@
 """Training pairs as token ids in a memory-mapped cache, cleaned on the way in; and their batches."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ from common.files.ragged import Ragged, write_ragged
 from common.runtime.waiting import counted
 from recipes.translation.config import Config
 from recipes.translation.formats.pairs import PairSet
-
-log = logging.getLogger(__name__)
 
 IGNORED = -100
 """The label of padding, which is the default `ignore_index` of cross-entropy."""
@@ -58,10 +55,10 @@ def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning
     """Tokenises and filters a set into `folder`. Sources and targets alternate, so one pass writes both."""
     counts: Counter[str] = Counter()
     added = len(tokenizer(prefix.rstrip()).input_ids), len(tokenizer(text_target="").input_ids)
-    unknown, with_unknown = tokenizer.unk_token_id, 0
+    # By side, and before any cleaning, which would drop just the pairs that the vocabulary fails on.
+    unknown, unknowns, subwords = tokenizer.unk_token_id, [0, 0], [0, 0]
 
     def kept() -> Iterator[list[int]]:
-        nonlocal with_unknown
         stream = counted(pairs, f"tokenising {pairs.name}", unit="pairs")
         while chunk := list(islice(stream, _CHUNK)):
             encoded = tokenizer(
@@ -70,17 +67,19 @@ def write_tokens(pairs: PairSet, tokenizer: Any, prefix: str, cleaning: Cleaning
                 return_attention_mask=False,
             )
             for texts, source, target in zip(chunk, encoded.input_ids, encoded.labels, strict=True):
+                for side, ids in enumerate((source, target)):
+                    unknowns[side] += ids.count(unknown)
+                    subwords[side] += len(ids) - added[side]
                 # After a prefix, a space alone may be a token.
                 rule = cleaning.broken_rule((len(source) - added[0]) * bool(texts[0]), len(target) - added[1])
                 counts[rule or "kept"] += 1
                 if not rule:
-                    with_unknown += unknown in source or unknown in target
                     yield from (source, target)
 
     write_ragged(folder / "ids", kept(), np.uint16 if len(tokenizer) <= 2**16 else np.int32)
     (folder / "counts.json").write_text(json.dumps({"kept": 0} | counts))
-    if with_unknown:
-        log.warning("%s: %d pairs hold characters that the vocabulary lacks", pairs.name, with_unknown)
+    shares = [count / max(1, total) for count, total in zip(unknowns, subwords, strict=True)]
+    (folder / "unknown.json").write_text(json.dumps(shares))
 
 
 class TokenPairs:
@@ -90,6 +89,8 @@ class TokenPairs:
         self.name, self.ids = folder.name, Ragged(folder / "ids")
         self.counts: dict[str, int] = json.loads((folder / "counts.json").read_text())
         """The pairs that were kept, and those that each rule dropped."""
+        self.unknown: list[float] = json.loads((folder / "unknown.json").read_text())
+        """The fractions of the sources' and the targets' tokens that are the unknown one."""
 
     def __len__(self) -> int:
         return len(self.ids) // 2

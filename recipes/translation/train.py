@@ -13,7 +13,7 @@ from common.world import World
 from recipes.translation import data, vocabulary
 from recipes.translation.config import Config
 from recipes.translation.loss import loss_sum
-from recipes.translation.model import new_translator, pretrained_translator
+from recipes.translation.model import new_translator, pretrained_translator, saved_translator
 from recipes.translation.scoring import LOWER_IS_BETTER, METRICS, score, show
 from recipes.translation.tokens import Collator
 
@@ -54,6 +54,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         },
         validation=Validation(names[0], metric, LOWER_IS_BETTER[metric], others=names[1:]) if names else None,
         export=translator.save,
+        reload=lambda folder: saved_translator(folder).model,
         describe=lambda row: [
             tokenizer.decode(side, skip_special_tokens=True) for side in training.dataset[row]
         ],

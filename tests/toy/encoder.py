@@ -46,3 +46,30 @@ def write_colours(folder, train=120, dev=31):
     write_csv(folder / "train.csv", colour_rows(train))
     write_csv(folder / "dev.csv", colour_rows(dev, seed=1))
     return folder
+
+
+def tagged_rows(count, seed=0, longest=6):
+    """A colour is an entity of its own kind, and "very" before it belongs to it."""
+    chance, rows = random.Random(seed), []
+    for _ in range(count):
+        rows.append([])
+        for word in chance.choices(["the", "old", "cat", "xyz", *COLOURS], k=chance.randint(1, longest)):
+            if word not in COLOURS:
+                rows[-1].append((word, "O"))
+            elif word == "red":
+                rows[-1] += [("very", "B-WARM"), (word, "I-WARM")]
+            else:
+                rows[-1].append((word, "B-COLD"))
+    return rows
+
+
+def write_conll(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join("".join(f"{word}\t{tag}\n" for word, tag in row) for row in rows), "utf-8")
+    return path
+
+
+def write_tagged(folder):
+    for seed, (split, count) in enumerate({"train": 120, "dev": 31, "test": 9}.items()):
+        write_conll(folder / f"{split}.conll", tagged_rows(count, seed))
+    return folder

@@ -1,7 +1,7 @@
 """Flags with which each recipe trains a tiny model on tiny data."""
 
 from toy import voices
-from toy.encoder import write_colours, write_encoder
+from toy.encoder import write_colours, write_encoder, write_tagged
 from toy.photos import write_photo_set
 from toy.sentences import write_parallel
 
@@ -13,6 +13,7 @@ CASES = [
     "tacotron2",
     "tacotron2 --cuda-graphs",
     "tacotron2 --decoder durations",
+    "tagging",
     "translation",
     "translation --norm after",
 ]
@@ -24,6 +25,8 @@ def tiny(case, folder):
     data = folder / "data"
     if recipe == "bert":
         flags += ["--data", write_colours(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
+    if recipe == "tagging":
+        flags += ["--data", write_tagged(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
     if recipe == "imagenet":
         flags += ["--data", write_photo_set(data), "--model", "shufflenet_v2_x0_5", "--image-size", 32]
         flags += ["--phases", "--mixup", 0.2, "--cutmix", 1]

@@ -81,6 +81,10 @@ class ExampleReader:
             columns, lines=array("q"), semicolons=table.delimiter == ";", cola=is_cola(table)
         )
 
+    def whole_rows(self) -> tuple[list[str], Iterator[list[Any]]]:
+        """The first shard's headings, and each of its rows with all cells."""
+        return self._first.sample.headings, (cells for _, cells in self._first.rows())
+
     def texts(self) -> Iterator[list[str]]:
         """Yields each usable row's texts, and adds the rest of it to `examples`. Call this once."""
         examples = self.examples

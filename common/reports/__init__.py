@@ -1,0 +1,1 @@
+"""What people read about runs: the report, the model card and the comparison. It imports no torch."""

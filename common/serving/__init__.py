@@ -1,0 +1,5 @@
+"""A finished model outside its run: loaded into a program, or exported for a server."""
+
+from common.serving.loading import load
+
+__all__ = ["load"]

@@ -1,0 +1,56 @@
+"""`samestep export`: a folder from which another runtime serves a run's model."""
+
+import importlib
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+
+from common.files.atomic import filled_whole
+from common.reports.model_card import CARD
+from common.runtime import logs
+from common.runtime.errors import InputError
+from common.serving.loading import recipe_module
+
+log = logging.getLogger(__name__)
+
+FORMATS = {"onnx": "model.onnx", "ctranslate2": "model.bin"}
+"""Each with the file that appears last. A recipe's export.py has `to_FORMAT(saved model, empty folder)`."""
+
+
+def export(run: Path, to: str, out: Path) -> None:
+    """`out` stays empty unless the export agrees with the run."""
+    if out.is_file() or any(out.glob("[!.]*")):
+        raise InputError(f"{out} is not empty; an export goes into a new folder")
+    folder, package, module = recipe_module(run, "export")
+    if out.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{out} would change the model in {folder}. Choose another --out.")
+    offered = [name for name in FORMATS if hasattr(module, f"to_{name}")]
+    if to not in offered:
+        what = f"exports only --to {' or '.join(offered)}" if offered else "has no export"
+        raise InputError(f"the recipe {package.rpartition('.')[2]} {what}")
+    logs.start(package, is_main=True)
+    is_new = not out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"can't write to {out}: {error.strerror}. Choose another --out.") from None
+    try:
+        with filled_whole(out, FORMATS[to]) as partial:
+            getattr(module, f"to_{to}")(folder, partial)
+            if (folder / CARD).exists():
+                shutil.copyfile(folder / CARD, partial / CARD)
+    finally:
+        if is_new:
+            with suppress(OSError):  # It only goes if it is empty.
+                out.rmdir()
+    log.info("exported %s to %s", folder, out)
+
+
+def tool(name: str, extra: str) -> ModuleType:
+    """Imports an optional package, or names the extra that has it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"--to {extra} needs the {extra} extra: pip install {name}") from None

@@ -1,0 +1,82 @@
+"""Exports a classifier through torch.onnx, and checks it in ONNX Runtime."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.runtime.errors import RunFailed
+from common.runtime.waiting import working
+from common.serving.exporting import tool
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3
+_MOST_BYTES_IN_ONE_FILE = 1.8e9
+"""Protocol buffers end at 2 GB."""
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, inputs: list[Tensor]) -> Tensor:
+        # One input has no agreed name, and several have no agreed order.
+        output = (
+            self.model(**dict(zip(self.names, inputs, strict=True))) if inputs[1:] else self.model(*inputs)
+        )
+        return getattr(output, "logits", output)
+
+
+def write_onnx(
+    model: nn.Module, batches: Sequence[Mapping[str, Tensor]], free: Mapping[int, str], folder: Path
+) -> None:
+    """Writes model.onnx, whose one output is `logits`, and fails unless it gives the model's.
+
+    Args:
+        model: Gives the logits, or an object that has them.
+        batches: Inputs by name. The first is traced, and must have 2 or more along each free axis. All are
+            checked, so the others should have other shapes.
+        free: The names of the inputs' axes that may have any size, by their place.
+        folder: Where the file goes.
+    """
+    tool("onnxscript", "onnx")
+    runtime, names = tool("onnxruntime", "onnx"), list(batches[0])
+    wrapped, path = _Logits(model, names).eval(), folder / "model.onnx"
+    with torch.no_grad():
+        expected = [wrapped(list(batch.values())).numpy() for batch in batches]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with working("exporting"), warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                wrapped,
+                (list(batches[0].values()),),
+                path,
+                input_names=names,
+                output_names=["logits"],
+                dynamic_shapes=([dict(free) for _ in names],),
+                external_data=sum(t.nbytes for t in model.state_dict().values()) > _MOST_BYTES_IN_ONE_FILE,
+                verbose=False,
+            )
+        session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        found = [session.run(None, {name: batch[name].numpy() for name in names})[0] for batch in batches]
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Neither library has one kind of its own.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RunFailed(f"this model can't be exported to ONNX: {cause}") from None
+    _compare(np.concatenate(found, axis=None), np.concatenate(expected, axis=None), len(batches))
+
+
+def _compare(found: Any, expected: Any, batches: int) -> None:
+    error = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
+    # A regression's outputs may be in the thousands, where fp32 itself is coarser than the tolerance.
+    if not error <= max(_TOLERANCE, 1e-5 * np.abs(expected).max()):
+        raise RunFailed(f"the export's logits differ from the run's by {error:.2g}, so nothing is written")
+    log.info("in %d batches, ONNX Runtime's logits are within %.1g of the run's", batches, error)

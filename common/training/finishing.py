@@ -1,0 +1,145 @@
+"""The end of a run: it saves final/, scores that and best/, and says which is which."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.reports.model_card import write_model_card
+from common.reports.run_report import Summaries
+from common.runtime.errors import InputError
+from common.settings import Settings
+from common.training import exports, lora
+from common.training.checkpoints import copy_to_cpu
+from common.training.evaluation import Scores, report_scores
+from common.training.task import Task
+from common.training.tracking import Tracker
+from common.world import World
+
+log = logging.getLogger(__name__)
+
+
+def finish(
+    folder: Path,
+    model: nn.Module,
+    task: Task,
+    step: int,
+    validated: Mapping[str, Scores],
+    settings: Settings,
+    world: World,
+    tracker: Tracker,
+) -> None:
+    """`validated` has the scores that this step has already. Every rank calls this."""
+    world.on_main(lambda: exports.export(folder / "final", model, task, step))
+    scores = {name: validated.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
+    best = world.on_main(lambda: exports.best_so_far(folder))
+    best_tests = _test_best(folder, model, task, world) if best and best["step"] != step else None
+
+    steps, summaries = {"final": step}, {"final": {name: scored.summary() for name, scored in scores.items()}}
+    if best and task.validation:
+        steps["best"], summaries["best"] = best["step"], summaries["final"]
+        if best_tests is None:
+            best_tests = {name: scores[name] for name in _test_sets(task)}
+        else:
+            summaries["best"] = _by_set(best, task) | {name: of.summary() for name, of in best_tests.items()}
+    outcome = list(_outcome(steps, summaries, task))
+    differing = summaries["best"] if steps.get("best", step) != step else {}
+    tracker.report(step, scores, task.show, outcome, {f"{name}, best/": of for name, of in differing.items()})
+
+    def write() -> None:
+        for which in steps:
+            facts = _facts(task, settings) | {"step": f"{steps[which]} of {step}"}
+            write_model_card(folder / which, facts, summaries[which], tracker.command)
+        results = {
+            "step": step,
+            "train_rows": len(task.dataset),
+            "metric": task.validation and task.validation.metric,
+            "best": best,
+            "best_on_tests": {
+                name: of.summary() | dict(of.details) for name, of in (best_tests or {}).items()
+            },
+        }
+        report_scores(scores, folder, results)  # It comes last, since it marks the run as finished.
+
+    world.on_main(write)
+    log.info("finished after step %d; the model is in %s", step, folder / "final")
+    for sentence in outcome if best else ():
+        log.info("%s", sentence)
+    if differing:
+        named = shlex.quote(str(folder / "best"))
+        log.info("eval, predict, export and --init-from take final/, unless you name %s as the run", named)
+
+
+def _test_sets(task: Task) -> list[str]:
+    chosen_by = (task.validation.name, *task.validation.others) if task.validation else ()
+    return [name for name in task.evaluations if name not in chosen_by]
+
+
+def _test_best(folder: Path, model: nn.Module, task: Task, world: World) -> dict[str, Scores]:
+    if not ((reload := task.reload) and _test_sets(task)):
+        return {}
+    log.info("scoring best/ on %s", ", ".join(_test_sets(task)))
+    try:
+        # Only rank 0 is sure to see the run folder.
+        weights = world.on_main(lambda: reload(folder / "best").state_dict())
+    except InputError as error:  # That is no reason to leave the run unfinished.
+        log.warning("best/ is not scored: %s", error)
+        return {}
+    with lora.merged(model), _borrowing(model, weights):
+        return {name: task.evaluations[name]() for name in _test_sets(task)}
+
+
+@contextmanager
+def _borrowing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    own = copy_to_cpu(model.state_dict())
+    try:
+        model.load_state_dict(weights)
+        yield
+    finally:
+        model.load_state_dict(own)
+
+
+def _by_set(best: Mapping[str, Any], task: Task) -> dict[str, dict[str, Any]]:
+    """The validation that chose best/, which with several sets has each one's scores as SET/METRIC."""
+    assert task.validation
+    if not task.validation.others:
+        return {task.validation.name: {name: value for name, value in best.items() if name != "step"}}
+    return {
+        name: {
+            key.removeprefix(f"{name}/"): value for key, value in best.items() if key.startswith(f"{name}/")
+        }
+        for name in (task.validation.name, *task.validation.others)
+    }
+
+
+def _outcome(steps: Mapping[str, int], summaries: Mapping[str, Summaries], task: Task) -> Iterator[str]:
+    def scores(which: str) -> str:
+        parts = []
+        for name, summary in summaries[which].items():
+            usual = [task.validation.metric] if task.validation else []
+            if metric := next((m for m in (*usual, *summary) if m != "count" and m in summary), None):
+                value = summary[metric]
+                parts.append(f"{name} {metric} {'undefined' if value is None else format(value, '.4g')}")
+        return f": {', '.join(parts)}." if parts else "."
+
+    if steps.get("best") == steps["final"]:
+        yield f"final/ and best/ are the same model, that of step {steps['final']}{scores('final')}"
+        return
+    yield f"final/ is the last model, that of step {steps['final']}{scores('final')}"
+    if "best" in steps:
+        yield f"best/ is the one that validated best, that of step {steps['best']}{scores('best')}"
+
+
+def _facts(task: Task, settings: Settings) -> dict[str, object]:
+    facts = {
+        "recipe": task.recipe.rpartition(".")[2],
+        "model": settings.init_from or getattr(settings, "model", None),
+        "data": settings.data,
+        "training rows": len(task.dataset),
+        **{f"digest of {name}": digest for name, digest in task.inputs.items()},
+    }
+    return {name: value for name, value in facts.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Finds the answer to a question in a paragraph, from SQuAD's JSON."""

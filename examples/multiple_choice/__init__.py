@@ -1,0 +1,1 @@
+"""Chooses the right one of several endings to a prompt."""

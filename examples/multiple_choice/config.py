@@ -1,0 +1,30 @@
+"""The example's settings."""
+
+from dataclasses import dataclass
+
+from common.settings import Recipe, Settings
+from common.settings.kinds import Count, Free
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    """Fine-tunes an encoder on a folder's train.tsv, dev.tsv and test.tsv, which have no header.
+
+    A row ends in the prompt, its endings, and the right one's number from 0, as in CODAH.
+    """
+
+    model: Free[str]
+    """A Hugging Face encoder, by name or folder."""
+    choices: Count = 4
+    """The endings in a row."""
+    max_length: Count = 128
+    """A prompt with one ending is cut to this many tokens."""
+
+
+def base() -> Config:
+    return Config(
+        model="sentence-transformers/all-MiniLM-L6-v2", lr=1e-4, global_batch=16, epochs=3, warmup=0.1
+    )
+
+
+RECIPE = Recipe({"base": base, "laptop": base}, "base")

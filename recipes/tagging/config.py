@@ -1,0 +1,65 @@
+"""The tagging recipe's settings and presets."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from msgspec import Meta
+
+from common.settings import EvalSettings, PredictToFile, Recipe, Settings
+from common.settings.kinds import Count, Fraction, Free, Whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    word_column: str | None = None
+    """The words' column, by name or by number from 1. Default: found."""
+    tag_column: str | None = None
+    """The tags' column, likewise. Default: CoNLL's last, CoNLL-U's upos, or a table's tags or ner_tags."""
+    tag_names: tuple[str, ...] = ()
+    """For data that stores tags as numbers: the names of 0, 1, 2 and so on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Columns, Settings):
+    """Fine-tunes an encoder to tag words, from a file or a folder of CoNLL, CoNLL-U or JSON Lines."""
+
+    model: Free[str]
+    """A Hugging Face encoder, by name or folder. A folder is known by its content."""
+    max_length: Count = 128
+    """A longer text is read in overlapping windows of this many tokens."""
+    overlap: Annotated[float, Meta(ge=0, le=0.5)] = 0.25
+    """The fraction of a window that it shares with the next."""
+    dropout: Fraction | None = None
+    """Every dropout rate of the encoder and its head. Default: the model's own."""
+    pack: bool = True
+    """Lay training rows end to end instead of padding them: faster, with other dropout masks."""
+    holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
+    """Validate on about this fraction of the training sentences. Default: 0.1 without a dev or test file."""
+    split_seed: Whole = 0
+    """Chooses the held-out sentences, so that a sweep over --seed keeps them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Columns, EvalSettings):
+    """Scores a model on a tagged file, or on a folder's dev and test files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(PredictToFile):
+    """Finds the tagged spans in raw text: each line of a text file, or each row of a table."""
+
+    text_column: str = "text"
+    """A table's column of texts, by name or by number from 1."""
+
+
+def base() -> Config:
+    """BERT-base with its capitals, which say much about names."""
+    return Config(model="google-bert/bert-base-cased", lr=5e-5, global_batch=32, epochs=4, warmup=0.1)
+
+
+def laptop() -> Config:
+    """A 23-million-parameter encoder, for a CPU."""
+    return replace(base(), model="sentence-transformers/all-MiniLM-L6-v2", lr=2e-4, epochs=3)
+
+
+RECIPE = Recipe({"base": base, "laptop": laptop}, "base", EvalConfig, PredictConfig)

@@ -1,0 +1,1 @@
+"""Reads tagged sentences from the published layouts."""

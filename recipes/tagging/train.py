@@ -1,0 +1,67 @@
+"""Fine-tunes an encoder to tag words: `launch/train.sh tagging --data wnut17`."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AutoModelForTokenClassification
+
+from common.cli import train_as_script
+from common.runtime.runs import model_folder
+from common.text.encoder import TAKE_READY_MASKS, Encoder, head_of
+from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
+from common.world import World
+from recipes.tagging.config import Config
+from recipes.tagging.data import load_corpus
+from recipes.tagging.model import Tagger, word_logits
+from recipes.tagging.scoring import ENTITY_METRICS, score, show_mistakes
+
+
+def loss_sum(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {"loss": nn.functional.cross_entropy(word_logits(model, batch), batch["targets"], reduction="sum")}
+
+
+def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
+    """Every rank runs this from top to bottom, and none needs to know which rank it is."""
+    encoder = Encoder(model_folder(config.init_from) if config.init_from else config.model)
+    corpus = load_corpus(config, encoder.tokenizer, encoder.fitting_length(config.max_length))
+    card, scored = corpus.card, corpus.scored
+    metrics = ENTITY_METRICS if card.transitions else ("accuracy",)
+    metric = choose_metric(config.metric, metrics[0], metrics)
+
+    seed_weights(config.seed)
+    model = encoder.with_head(
+        AutoModelForTokenClassification, card.tags, config.dropout, bool(config.init_from)
+    )
+    tagger = Tagger(model, encoder.tokenizer, card)
+    # Without this branch, cpu_dropout.py can be deleted.
+    if world.device.type == "cpu" and model.config.model_type in TAKE_READY_MASKS and not config.compile:
+        from recipes.tagging.cpu_dropout import use_cpu_dropout
+
+        use_cpu_dropout(model)
+
+    task = Task(
+        recipe=__package__,
+        inputs=corpus.digests | {"the model (--model or --init-from)": encoder.identity()},
+        dataset=corpus.train,
+        collate=tagger.collator(config.pack),
+        lengths=corpus.train.lengths,
+        # The mean is over the words of the whole step, so a long sentence counts for more.
+        objective=Objective(loss_sum, counts={"loss": lambda batch: len(batch["targets"])}),
+        head=head_of(model),
+        evaluations={name: partial(score, tagger, scored[name], config, world) for name in scored},
+        validation=next((Validation(name, metric) for name in scored if name != "test"), None),
+        export=tagger.save,
+        reload=lambda folder: Tagger.load(folder).model,
+        show=show_mistakes,
+        describe=lambda row: [encoder.tokenizer.decode(corpus.train[row][:, 0])],
+    )
+    return model, task
+
+
+def main(config: Config, world: World) -> None:
+    train(*build_task(config, world), config, world)
+
+
+if __name__ == "__main__":
+    train_as_script(__package__)

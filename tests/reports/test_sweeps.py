@@ -1,0 +1,78 @@
+"""`samestep compare` of many runs."""
+
+import base64
+import re
+import shutil
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+
+from common.cli.compare import compare_many
+from common.reports.sweep import Sweep
+from common.runtime.errors import InputError
+from support import ROOT, results, samestep, train_recipe
+
+pytestmark = pytest.mark.xdist_group("sweeps")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("<b>$sweep$")
+    for lr, seed in [(0.01, 1), (0.001, 0), (0.01, 0), (0.01, 2)]:
+        flags = ["--max-steps", 4, "--log-every", 1, "--lr", lr, "--seed", seed]
+        train_recipe("mnist", [*flags, "--out", folder / f"{lr}-{seed}"])
+    return sorted(folder.iterdir())
+
+
+def test_the_table_has_what_differs_and_the_mean_and_spread_over_seeds(runs):
+    table = Sweep([*runs, runs[0]]).table()
+    low, *high = (results(run)["test"]["accuracy"] for run in runs)
+    assert table.columns == ["runs", "--lr", "seeds", "test accuracy"] and stdev(high) > 0
+    assert [row[1:] for row in table.rows] == [
+        ["0.001", "0", f"{low:.4g}"],
+        ["0.01", "0 1 2", f"{fmean(high):.4g} ± {stdev(high):.2g}"],
+    ]
+
+
+def test_the_command_writes_a_page_with_a_colour_for_each_group(runs, tmp_path):
+    (tmp_path / "train.log").touch()
+    output = samestep("compare", *runs, tmp_path / "train.log", "--html", tmp_path / "runs.html")
+    page = (tmp_path / "runs.html").read_text()
+    assert "0 1 2" in output and "train.log is no run folder" in output and "<b>" not in page
+    drawn = base64.b64decode(re.search('base64,([^"]+)', page)[1]).decode()
+    assert "--lr 0.001" in drawn and "--lr 0.01<" in drawn and "#ff7f0e" in drawn and "#2ca02c" not in drawn
+
+
+def test_runs_that_are_unfinished_or_on_other_data_are_no_further_seeds(runs, tmp_path):
+    usual = ["--max-steps", 4, "--lr", 0.001, "--seed", 5]
+    train_recipe("mnist", [*usual, "--stop-at", 2, "--out", tmp_path / "stopped"])
+    train_recipe("mnist", [*usual, "--data", "synthetic", "--preset", "laptop", "--out", tmp_path / "noise"])
+    table = Sweep([runs[0], tmp_path / "stopped", tmp_path / "noise"]).table()
+    assert table.columns[1:3] == ["--data", "state"]
+    assert [row[1:3] for row in table.rows] == [
+        ["None", "finished"],
+        ["None", "unfinished"],
+        ["synthetic", "finished"],
+    ]
+    assert table.rows[1][-1] == ""
+
+
+def test_a_released_run_differs_only_in_what_was_set_otherwise(tmp_path, monkeypatch):
+    stored = ROOT / "tests/stored/release-0.1"
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(stored / "data/digits", "data/digits")
+    flags = "--data data/digits --global-batch 8 --micro-batches 3 --optimizer sgd --exact --max-steps 6"
+    train_recipe("mnist", [*flags.split(), "--seed", 1, "--stop-at", 3, "--out", "new"])
+    assert Sweep([*stored.glob("stopped/mnist-*"), Path("new")]).table().columns == ["runs", "seeds"]
+
+
+def test_faults_are_named(runs, tmp_path):
+    for folders, html, metric, message in [
+        (runs, None, "acuracy", "Did you mean 'accuracy'"),
+        (runs, runs[0] / "report.html", None, "a run's own report"),
+        (runs, runs[0] / "results.json", None, "takes the name of a page"),
+        ([*runs, tmp_path / "none"], None, None, "not written by samestep"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            list(compare_many(folders, html, metric))

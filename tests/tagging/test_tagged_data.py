@@ -1,0 +1,193 @@
+"""The layouts, what tags mean, and how words become windows."""
+
+import json
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from seqeval.metrics.sequence_labeling import get_entities
+from transformers import AutoTokenizer
+
+from common.runtime.errors import InputError
+from common.text.lanes import lay_out_tightly
+from recipes.tagging.config import Columns
+from recipes.tagging.formats.sentences import find_files, read_sentences
+from recipes.tagging.tags import Card, entities, learn_tags
+from recipes.tagging.windows import IGNORED, _cut, windows
+from support import SHARED, needs_shared
+
+WORDS, TAGS = [["#", "New", "York"], ["1", "=", "#x"]], [["O", "B-LOC", "I-LOC"], ["B-N", "O", "O"]]
+PAIRS = [list(zip(*sentence, strict=True)) for sentence in zip(WORDS, TAGS, strict=True)]
+
+
+def conll(line, before="", between="\n"):
+    blocks = ("".join(line.format(n, *pair) + "\n" for n, pair in enumerate(pairs, 1)) for pairs in PAIRS)
+    return between.join(before + block for block in blocks)
+
+
+def read(tmp_path, name, text, **columns):
+    (tmp_path / name).write_text(text, encoding="utf-8", newline="")
+    return list(read_sentences(tmp_path / name, Columns(**columns), None))
+
+
+UNIVERSAL = conll(
+    "{0}\t{1}\t_\t{2}\tX\t_\t0\troot\t_\t_",
+    "# newpar\n#Checked: yes\n# text = a b\n1-2\tab\t_\t_\t_\t_\t_\t_\t_\t_\n",
+)
+LAYOUTS = {
+    "tabs": ("a.conll", conll("{1}\t{2}", between="\t\n"), {}),
+    "windows": ("a.txt", "\ufeff" + conll("{1}\t{2} ", between="\n\n").replace("\n", "\r\n"), {}),
+    "2003": ("eng.train", "-DOCSTART- -X- -X- O\n\n" + conll("{1} NN  B-NP {2}"), {}),
+    "comments": ("a.conll", conll("{1} _ _ {2}", "# id 7c1\tdomain=en\n"), {}),
+    "numbered": ("a.tsv", conll("{0}\t{1}\t{2}", "# sent_id = 1\n"), {}),
+    "chosen": ("a.iob2", conll("{0}\t{1}\t{2}\t-\t-"), {"tag_column": "3"}),
+    "conllu": ("a.conllu", UNIVERSAL.replace("\n3\t", "\n2.1\tgap\t_\tX\t_\t_\t_\t_\t_\t_\n3\t"), {}),
+    "json": (
+        "a.jsonl",
+        "".join(json.dumps({"tokens": w, "ner_tags": t}) + "\n" for w, t in zip(WORDS, TAGS, strict=True)),
+        {},
+    ),
+    "numbers": (
+        "a.json",
+        json.dumps([{"words": WORDS[0], "tags": [0, 1, 2]}, {"words": WORDS[1], "tags": [3, 0, 0]}]),
+        {"tag_names": ("O", "B-LOC", "I-LOC", "B-N")},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_same_sentences(layout, tmp_path):
+    name, text, columns = LAYOUTS[layout]
+    sentences = read(tmp_path, name, text, **columns)
+    assert ([s.words for s in sentences], [s.tags for s in sentences]) == (WORDS, TAGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.conll", "a\tO\nb\n", "line 2: 1 columns, where the first word has 2"),
+        ("a.conll", "plain\n", "line 1: expected a word and its tag"),
+        ("a.conll", "\n\n", "has no sentences"),
+        ("a.conll", "1\ta\tO\t-\n2\tb\tO\t-\n", "Give --tag-column"),
+        ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: expected a list of words"),
+        ("a.jsonl", '{"tokens": ["a"], "tags": [null]}', "a word or a tag is missing"),
+        ("a.jsonl", '{"text": "a", "tags": ["O"]}', "has no column 'tokens'"),
+    ],
+)
+def test_faults_are_named(name, text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, text)
+
+
+def test_tags_that_make_no_scheme_are_refused():
+    for tags, message in [
+        (["O", "B-A", "I-A", "0"], "here: '0' is neither O nor like B-PER"),
+        (["0", "1"], "--tag-names"),
+        (["O"], "at least two tags"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            learn_tags([("here", tags)])
+    assert learn_tags([("", ["NOUN", "VERB", "X", "S"])])[1] == []
+
+
+def test_splits_are_found_by_their_published_names(tmp_path):
+    for number, names in enumerate(
+        [
+            ["eng.train", "eng.testa", "eng.testb"],
+            ["x-ud-train.conllu", "x-ud-dev.conllu", "x-ud-test.conllu", "x-ud-dev.txt"],
+        ]
+    ):
+        (folder := tmp_path / str(number)).mkdir()
+        for name in [*names, "README.md"]:
+            (folder / name).touch()
+        assert [path.name for path in find_files(folder).values()] == names[:3]
+
+
+@needs_shared
+def test_the_published_sets_have_their_stated_sizes():
+    def sizes(path):
+        sentences = list(read_sentences(path, Columns(), None))
+        return (
+            len(sentences),
+            sum(len(entities(s.tags)) for s in sentences),
+            sum(len(s.words) for s in sentences),
+        )
+
+    found = [sizes(path)[:2] for path in find_files(SHARED / "text/wnut17").values()]
+    assert found == [(3394, 1975), (1009, 836), (1287, 1079)]
+    assert sizes(SHARED / "text/ud-english-pud/en_pud-ud-test.conllu")[::2] == (1000, 21180)
+
+
+@given(st.lists(st.sampled_from(["O", *map("-".join, product("BIES", ["A", "B-C"]))]), max_size=12))
+def test_entities_are_those_of_seqeval(tags):
+    assert entities(tags) == {(first, last + 1): kind for kind, first, last in get_entities(tags)}
+
+
+@pytest.mark.parametrize(
+    "example", ["O B-A I-A I-A B-B B-A O", "S-A B-A I-A I-A E-A O B-B E-B S-B", "I-A I-A B-A I-A I-B O"]
+)
+def test_decoding_finds_the_likeliest_tags_that_keep_to_the_scheme(example):
+    card = Card(*learn_tags([("", example.split())]), 8, 0)
+    for scores in np.random.default_rng(0).normal(size=(10, 4, len(card.tags))):
+        paths = product(range(len(card.tags)), repeat=4)
+        named = {path: [card.tags[n] for n in path] for path in paths}
+        fitting = [
+            p
+            for p, tags in named.items()
+            if set(learn_tags([("", example.split()), ("", tags)])[1]) == set(card.transitions)
+        ]
+        assert tuple(card.decode(scores)) == max(fitting, key=lambda path: scores[range(4), path].sum())
+
+
+def test_an_entity_never_begins_in_its_middle():
+    card = Card(*learn_tags([("", ["O", "B-A", "I-A", "O", "B-B", "I-B"])]), 8, 0)
+    chances = {
+        "O": [0.5, 0.1],
+        "B-A": [0.4, 0.1],
+        "I-A": [0.04, 0.7],
+        "B-B": [0.03, 0.05],
+        "I-B": [0.03, 0.05],
+    }
+    assert [card.tags[n] for n in card.decode(np.log([chances[tag] for tag in card.tags]).T)] == [
+        "B-A",
+        "I-A",
+    ]
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=60), st.integers(9, 30), st.integers(0, 4))
+def test_each_word_counts_in_one_window_that_fits(lengths, room, overlap):
+    cut = list(_cut(lengths, room, overlap))
+    assert [word for _, counted in cut for word in counted] == list(range(len(lengths)))
+    assert all(set(counted) <= set(seen) and sum(lengths[n] for n in seen) <= room for seen, counted in cut)
+    assert len(cut) == 1 or sum(lengths) > room
+
+
+def test_a_word_that_counts_has_context_on_both_sides():
+    assert list(_cut([1] * 14, 8, 4)) == [
+        (range(8), range(6)),
+        (range(4, 12), range(6, 10)),
+        (range(8, 14), range(10, 14)),
+    ]
+
+
+def test_rows_have_the_tokenizers_own_tokens_and_even_an_invisible_word_gets_its_tag(encoder):
+    tokenizer, words = AutoTokenizer.from_pretrained(encoder), ["the", "xyz", "old cat", "a.b"]
+    (row,) = windows(tokenizer, [(words, [1, 2, 3, 4])], 32, 0.25)
+    theirs = tokenizer(words, is_split_into_words=True)
+    assert row[:, 0].tolist() == theirs.input_ids
+    assert np.flatnonzero(row[:, 1] != IGNORED).tolist() == [theirs.word_to_tokens(n).start for n in range(4)]
+    rows = list(windows(tokenizer, [(["\u200b", "x" * 50, "", "cat"], [1, 2, 3, 4])], 10, 0.25))
+    assert [n for n in np.concatenate(rows)[:, 1] if n != IGNORED] == [1, 2, 3, 4] and max(
+        map(len, rows)
+    ) == 10
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=40))
+def test_packed_rows_never_overlap(lengths):
+    places, shape = lay_out_tightly(lengths)
+    filled = np.zeros(shape, int)
+    for (lane, start), length in zip(places, lengths, strict=True):
+        filled[lane, start : start + length] += 1
+    assert filled.max() == 1 and filled.sum() == sum(lengths)
