@@ -65,7 +65,7 @@ _CONTEXT.set_forkserver_preload(
         "transformers.modeling_utils",
         "transformers.generation.utils",
         "sklearn.datasets",
-        *(f"recipes.{name}.train" for name in ("bert", "imagenet", "tacotron2", "translation")),
+        *(f"recipes.{name}.train" for name in ("bert", "imagenet", "tacotron2", "tagging", "translation")),
     ]
 )
 

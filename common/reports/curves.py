@@ -46,11 +46,12 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> Curves:
 
 
 def smoothed(points: Points) -> Points:
-    """A centred moving mean, which narrows at the ends so that it neither lags nor lifts the start."""
+    """A centred moving mean, which narrows at the start so as not to flatten the first fall."""
     steps, values = zip(*points, strict=True)
     places, sums = np.arange(len(values)), np.cumsum([0, *values])
-    reach = np.minimum(np.minimum(places, places[::-1]), max(1, round(_SMOOTHING_SHARE * len(values))))
-    means = (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)
+    reach = np.minimum(places, max(1, round(_SMOOTHING_SHARE * len(values))))
+    firsts, ends = places - reach, np.minimum(places + reach + 1, len(values))
+    means = (sums[ends] - sums[firsts]) / (ends - firsts)
     return list(zip(steps, means.tolist(), strict=True))
 
 
@@ -64,6 +65,8 @@ def draw_loss(runs: Sequence[tuple[str, Points]]) -> bytes:
     values = [value for _, points in runs for _, value in points]
     if values and 0 < 10 * min(values) < max(values):
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" * (f"{value:e}"[0] in "25"))
     axes.set(xlabel="step", ylabel=f"{LOSS}, smoothed")
     if any(lines):
         for text in axes.legend(lines.values(), [f" {name}" for name in lines], fontsize="small").get_texts():

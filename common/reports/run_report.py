@@ -11,7 +11,7 @@ from common.reports.page import drawing, element, section, write_page
 Summaries = Mapping[str, Mapping[str, Any]]
 """Each set's count and metrics, by the set's name."""
 
-_MOST_CLASSES = 40
+_MOST_CLASSES = 25
 
 
 def write_report(

@@ -135,11 +135,12 @@ def _outcome(steps: Mapping[str, int], summaries: Mapping[str, Summaries], task:
 
 
 def _facts(task: Task, settings: Settings) -> dict[str, object]:
+    model = settings.init_from or getattr(settings, "model", None)
     facts = {
         "recipe": task.recipe.rpartition(".")[2],
-        "model": settings.init_from or getattr(settings, "model", None),
+        "model": model,
         "data": settings.data,
         "training rows": len(task.dataset),
-        **{f"digest of {name}": digest for name, digest in task.inputs.items()},
+        **{f"digest of {name}": digest for name, digest in task.inputs.items() if digest != model},
     }
     return {name: value for name, value in facts.items() if value is not None}

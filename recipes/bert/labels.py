@@ -97,7 +97,7 @@ def learn_labels(examples: Examples, task: Kind | None) -> Labels:
     warn_of_lone_labels(
         found,
         "Is --label-column right? A text's several labels need | between them and --task multi-label."
-        " This recipe does not tag single words.",
+        " For a tag on each word, use the tagging recipe.",
     )
     return Labels(kind, in_order(found))
 

@@ -37,7 +37,7 @@ def not_kept(found):
     return {promise: verdict for promise, verdict in found.items() if verdict.outcome != "kept"}
 
 
-@pytest.mark.parametrize("recipe", ["bert", "imagenet", "tacotron2", "translation"])
+@pytest.mark.parametrize("recipe", ["bert", "imagenet", "tacotron2", "tagging", "translation"])
 def test_each_recipe_keeps_every_promise(recipe, tmp_path):
     settings = read_command(f"recipes.{recipe}", list(map(str, tiny(recipe, tmp_path)[1])))
     assert not not_kept(verified(f"recipes.{recipe}.train", settings, tmp_path, ranks=2))

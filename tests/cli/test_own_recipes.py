@@ -82,7 +82,7 @@ def test_it_is_exact_across_a_stop_and_launchers(train_masked, alone, tmp_path, 
     assert lines(tmp_path / "predictions.jsonl") == lines(alone / "predictions.jsonl")
 
 
-@pytest.mark.parametrize("source", ["bert", "imagenet", "mnist", "tacotron2", "translation"])
+@pytest.mark.parametrize("source", ["bert", "imagenet", "mnist", "tacotron2", "tagging", "translation"])
 def test_a_copy_trains_as_its_source_does_with_code_of_its_own(here, source):
     recipes.copy(source, name := f"my-{source}")
     assert not any("from recipes" in path.read_text() for path in here.rglob("*.py"))

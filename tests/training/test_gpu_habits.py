@@ -64,7 +64,7 @@ def test_no_forward_or_backward_pass_waits_for_the_device(case, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "case", ["bert", "bert --no-pack", "tacotron2", "tacotron2 --decoder durations", "translation"]
+    "case", ["bert", "bert --no-pack", "tacotron2", "tacotron2 --decoder durations", "tagging", "translation"]
 )
 def test_varying_lengths_are_compiled_once_and_give_the_same_losses(case, tmp_path, monkeypatch):
     counter, step, compiled = CompileCounter(), Stepper.step, []
