@@ -1,6 +1,7 @@
 """What a sentence's tags mean, and the likeliest tags that make sense together."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.files.cards import ModelCard
-from common.files.labels import in_order
+from common.files.labels import in_order, warn_of_lone_labels
 from common.runtime.errors import InputError
 
 Spans = dict[tuple[int, int], str]
@@ -62,9 +63,11 @@ class Card(ModelCard):
 def learn_tags(sentences: Iterable[tuple[str, Sequence[str]]]) -> tuple[list[str], list[str]]:
     """The card's tags and transitions, from each training sentence's place and tags."""
     places: dict[str, str] = {}
+    counts: Counter[str] = Counter()
     pairs: set[tuple[str, str]] = set()
     for place, tags in sentences:
         places |= {tag: place for tag in tags if tag not in places}
+        counts.update(tags)
         pairs.update(pairwise(["O", *tags, "O"]))
     if len(places) < 2:
         raise InputError(
@@ -72,6 +75,11 @@ def learn_tags(sentences: Iterable[tuple[str, Sequence[str]]]) -> tuple[list[str
         )
     if all(tag.isdecimal() for tag in places):
         raise InputError("the tags are numbers. Give their names in order, as in --tag-names O B-PER I-PER.")
+    if all(len(tag) > 2 and tag[0] == tag[-1] == '"' for tag in places):
+        raise InputError(
+            f"{next(iter(places.values()))}: the tags are in quotes. Save the file without them."
+        )
+    warn_of_lone_labels(counts, "Are --word-column and --tag-column right?")
     strays = [tag for tag in places if tag != "O" and not _MARKED.fullmatch(tag)]
     if 2 * len(strays) >= len(places):
         return in_order(places), []

@@ -39,6 +39,7 @@ UNIVERSAL = conll(
 LAYOUTS = {
     "tabs": ("a.conll", conll("{1}\t{2}", between="\t\n"), {}),
     "windows": ("a.txt", "\ufeff" + conll("{1}\t{2} ", between="\n\n").replace("\n", "\r\n"), {}),
+    "header": ("a.tsv", "Token\tTag\n" + conll("{1}\t{2}"), {}),
     "2003": ("eng.train", "-DOCSTART- -X- -X- O\n\n" + conll("{1} NN  B-NP {2}"), {}),
     "comments": ("a.conll", conll("{1} _ _ {2}", "# id 7c1\tdomain=en\n"), {}),
     "numbered": ("a.tsv", conll("{0}\t{1}\t{2}", "# sent_id = 1\n"), {}),
@@ -81,15 +82,18 @@ def test_faults_are_named(name, text, message, tmp_path):
         read(tmp_path, name, text)
 
 
-def test_tags_that_make_no_scheme_are_refused():
+def test_tags_that_make_no_scheme_are_refused(caplog):
     for tags, message in [
         (["O", "B-A", "I-A", "0"], "here: '0' is neither O nor like B-PER"),
         (["0", "1"], "--tag-names"),
+        (['"O"', '"B-A"'], "in quotes"),
         (["O"], "at least two tags"),
     ]:
         with pytest.raises(InputError, match=message):
             learn_tags([("here", tags)])
-    assert learn_tags([("", ["NOUN", "VERB", "X", "S"])])[1] == []
+    assert learn_tags([("", ["NOUN", "VERB", "X", "S"])])[1] == [] and not caplog.text
+    learn_tags([("", list("abcdefghijk"))])
+    assert "Are --word-column and --tag-column right?" in caplog.text
 
 
 def test_splits_are_found_by_their_published_names(tmp_path):

@@ -10,7 +10,8 @@ from common.runtime.errors import InputError, suggest
 from recipes.tagging.config import Columns
 
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
-_COMMENT = re.compile(r"-DOCSTART-|# (newdoc|newpar|id)\b|# \w+ = ")
+_COMMENT = re.compile(r"-DOCSTART-|# (newdoc|newpar|id)\b|# \w+ = |(?i:(word|token)s?\s+(tag|label)s?\s*$)")
+"""With a header, which a spreadsheet may have added."""
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 
 
