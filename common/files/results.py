@@ -1,7 +1,7 @@
 """Predictions as a file of the kind that its name asks for."""
 
 import csv
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,11 +52,11 @@ def _cell(value: Any) -> Any:
     return value
 
 
-def free_names(names: Sequence[str], taken: Collection[str]) -> list[str]:
-    """For an input's columns beside a prediction's. A name that is taken gets `input_` before it."""
-    free: list[str] = []
-    for name in names:
-        while name in taken or name in free:
+def after_columns(rows: Rows, headings: Sequence[str], cells: Iterator[Sequence[Any]]) -> Rows:
+    """Each row behind the next cells of its input. A heading that is taken gets `input_` before it."""
+    names: list[str] = []
+    for name in headings:
+        while name in rows[0] or name in names:
             name = f"input_{name}"
-        free.append(name)
-    return free
+        names.append(name)
+    return [{**dict(zip(names, next(cells), strict=True)), **row} for row in rows]

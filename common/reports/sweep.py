@@ -1,6 +1,7 @@
 """Many runs side by side: the settings that differ, and the scores with their spread over seeds."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from importlib import import_module
@@ -14,7 +15,7 @@ from common.reports.curves import LOSS, draw_grid, draw_loss, read_curves
 from common.reports.exhibits import Listing
 from common.reports.page import drawing, element, section, write_page
 from common.runtime.errors import InputError, suggest
-from common.runtime.runs import METRICS, RUN_RECORD, as_json, logged_entries, read_record
+from common.runtime.runs import FORK_RECORD, METRICS, RUN_RECORD, as_json, logged_entries, read_record
 from common.settings import flag
 from common.settings.config_file import read_toml
 
@@ -48,7 +49,8 @@ class Run:
         settings |= {flag(name): _text(value) for name, value in stored.items() if name != "seed"}
         settings["state"] = "finished" if results else "unfinished"
         places = {flag(name): _text(given.get(name)) for name in _PLACES if name not in stored}
-        settings["--fork"] = places.pop("--fork")
+        origin = read_record(folder / FORK_RECORD) if (folder / FORK_RECORD).exists() else {}
+        settings |= {"--fork": places.pop("--fork"), "--fork-step": _text(origin.get("step"))}
         return cls(folder, stored.get("seed", 0), settings, places, results)
 
     def scores(self, metric: str | None) -> dict[str, float | None]:
@@ -72,15 +74,21 @@ class Sweep:
     """Runs in groups, in each of which only the seed differs."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
-        groups: dict[str, list[Run]] = {}
+        groups: dict[tuple[str, int], list[Run]] = {}
+        repeats: Counter[tuple[str, int]] = Counter()
         for run in map(Run.read, {folder.resolve(): folder for folder in folders}.values()):
-            groups.setdefault(json.dumps(run.settings, sort_keys=True), []).append(run)
+            # The same run made twice says nothing of the spread over seeds, so it gets another row.
+            alike = json.dumps(run.settings, sort_keys=True)
+            repeats[alike, run.seed] += 1
+            groups.setdefault((alike, repeats[alike, run.seed]), []).append(run)
         self.groups = [sorted(group, key=lambda run: run.seed) for group in groups.values()]
         described = [group[0].places | group[0].settings for group in self.groups]
         names = dict.fromkeys(name for each in described for name in each)
         differing = [name for name in names if len({each.get(name) for each in described}) > 1]
+        if "recipe" in differing:  # Recipes differ in nearly all settings.
+            differing = [name for name in differing if name in ("recipe", "state", *map(flag, _PLACES))]
         # A digest tells a reader little, so it stands only where nothing else says that the inputs differ.
-        if any(name in differing for name in ("recipe", *map(flag, _PLACES))):
+        if any(flag(name) in differing for name in _PLACES):
             without = [name for name in differing if name != _CONTENT]
             if len({tuple(map(each.get, without)) for each in described}) == len(described):
                 differing = without
@@ -90,7 +98,7 @@ class Sweep:
         scores = [[run.scores(metric) for run in group] for group in self.groups]
         columns = list(dict.fromkeys(name for group in scores for run in group for name in run))
         if metric and not columns:
-            known = {key for group in self.groups for key in group[0].results.get("eval", {})}
+            known = {key for group in self.groups for key in group[0].results.get("eval", {})} - {"count"}
             raise InputError(f"--metric: no run has {metric!r}. {suggest(metric, sorted(known))}")
         rows = [
             [

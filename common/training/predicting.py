@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from common.files.results import Rows, rows_file
+from common.runtime.errors import InputError
 from common.runtime.waiting import working
 from common.world import World
 
@@ -46,3 +47,10 @@ def write_predictions(
             work.done += len(some)
         world.on_main(file.close)
     log.info("wrote %d predictions to %s", work.done, output)
+
+
+def require_texts(inputs: Iterable[object]) -> None:
+    """For a recipe's `predictor`, to which a program may hand anything."""
+    for each in inputs:
+        if not isinstance(each, str):
+            raise InputError(f"the model takes texts, and not {each!r:.80}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from common.files.lines import Lines
-from common.files.results import free_names
+from common.files.results import Rows, after_columns
 from common.runtime.errors import InputError
 from common.runtime.waiting import counted
 from common.training import report_scores, write_predictions
@@ -94,13 +94,10 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
         raise InputError(f"{config.input} has no lines")
     label = predictor(folder, config, world)
 
-    def labelled(some: list[tuple[int, list[str]]]) -> list[dict[str, Any]]:
+    def labelled(some: list[tuple[int, list[str]]]) -> Rows:
         lines, texts = zip(*some, strict=True)
         rows = [{"line": line, **row} for line, row in zip(lines, label(texts), strict=True)]
-        if not config.keep_columns:
-            return rows
-        names = free_names(headings, rows[0])
-        return [dict(zip(names, next(cells), strict=True)) | row for row in rows]
+        return after_columns(rows, headings, cells) if config.keep_columns else rows
 
     write_predictions(config.output, read(), count, labelled, world)
 

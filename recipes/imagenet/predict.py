@@ -61,7 +61,8 @@ class _Given:
         return len(self.files)
 
     def read(self, row: int) -> tuple[bytes, int]:
-        file = self.files[row]
+        if not isinstance(file := self.files[row], str | Path | bytes):
+            raise InputError(f"the model takes an image file's path or bytes, and not {type(file).__name__}")
         return file if isinstance(file, bytes) else read_bytes(Path(file)), 0
 
     def name(self, row: int) -> str:

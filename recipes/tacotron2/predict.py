@@ -15,6 +15,7 @@ from common.files.lines import read_lines
 from common.runtime.errors import InputError
 from common.runtime.waiting import counted, working
 from common.training import predict_rows, report_scores
+from common.training.predicting import require_texts
 from common.world import World
 from recipes.tacotron2.audio import FLOOR, Floats, as_wav, read_sound, trimmed
 from recipes.tacotron2.card import Card
@@ -117,6 +118,7 @@ def predictor(
     vocode = load_vocoder(config, card.audio, world.device)
 
     def sounds(lines: Sequence[str]) -> list[dict[str, Any]]:
+        require_texts(lines)
         by_line = _sentences_as_rows(dict(enumerate(lines, 1)), card, config).values()
         spoken = iter(speak([row for rows in by_line for row in rows]))
         return [

@@ -41,7 +41,7 @@ class Config(Columns, Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(Columns, EvalSettings):
-    """Scores a model on a tagged file, or on a folder's dev and test files."""
+    """Scores a model on one file, or on a folder's dev and test files. The run's columns are the default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,8 @@ class PredictConfig(PredictToFile):
 
     text_column: str = "text"
     """A table's column of texts, by name or by number from 1."""
+    keep_columns: bool = False
+    """Write a table's own columns before each prediction."""
 
 
 def base() -> Config:

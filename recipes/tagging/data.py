@@ -18,7 +18,7 @@ from common.files.text import encoding_key
 from common.runtime.errors import InputError
 from common.runtime.waiting import counted
 from common.text.encoder import digest_tokenizer
-from recipes.tagging.config import Config
+from recipes.tagging.config import Columns, Config
 from recipes.tagging.demo import demo_folder
 from recipes.tagging.formats.sentences import PLAIN_TABLE, Sentence, find_files, read_sentences
 from recipes.tagging.tags import Card, learn_tags
@@ -71,7 +71,10 @@ def _build(folder: Path, files: dict[str, Path], config: Config, tokenizer: Any,
         return content_id(msgspec.json.encode([config.split_seed, sentence.words]))
 
     placed = ((f"{files['train']}, the sentence at line {line}", tags) for line, _, tags in read("train"))
-    card = Card(*learn_tags(placed), max_length, config.overlap)
+    columns = Columns(
+        word_column=config.word_column, tag_column=config.tag_column, tag_names=config.tag_names
+    )
+    card = Card(*learn_tags(placed), max_length, config.overlap, columns)
     share = config.holdout or (0.1 if len(files) == 1 else 0)
     scored = {"holdout": list[Sentence]()} if share else {}
     scored |= {name: list(read(name)) for name in files if name != "train"}

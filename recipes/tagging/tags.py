@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from common.files.cards import ModelCard
 from common.files.labels import in_order, warn_of_lone_labels
 from common.runtime.errors import InputError
+from recipes.tagging.config import Columns
 
 Spans = dict[tuple[int, int], str]
 """A type for each first word and the word after the last."""
 
-_MARKED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_MARKED = re.compile(r"([BIMESLU])(?:[-_](.+))?")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Card(ModelCard):
     """The kinds of neighbouring tags that training saw. Empty where tags mark no entities."""
     max_length: int
     overlap: float
+    columns: Columns = field(default_factory=Columns)
+    """As the training data was read, and so by default any scored data."""
 
     def spans(self, tags: Sequence[str]) -> Spans:
         """The entities, or where the tags mark none, each word alone."""
@@ -81,11 +84,12 @@ def learn_tags(sentences: Iterable[tuple[str, Sequence[str]]]) -> tuple[list[str
         )
     warn_of_lone_labels(counts, "Are --word-column and --tag-column right?")
     strays = [tag for tag in places if tag != "O" and not _MARKED.fullmatch(tag)]
-    if 2 * len(strays) >= len(places):
+    # Parts of speech may have an O too, but never for most words.
+    if 2 * len(strays) >= len(places) and 2 * counts["O"] <= counts.total():
         return in_order(places), []
     if strays:
         raise InputError(
-            f"{places[strays[0]]}: {strays[0]!r} is neither O nor like B-PER, as the other tags are"
+            f"{places[strays[0]]}: {strays[0]!r} is neither O nor like B-PER or I-PER, as entities' tags are"
         )
     return in_order(places), sorted({_transition(*pair) for pair in pairs})
 
@@ -103,9 +107,11 @@ def entities(tags: Sequence[str]) -> Spans:
 
 
 def _parts(tag: str) -> tuple[str, str]:
-    """The mark and the entity's type. BILOU's last and unit are IOBES's end and single."""
+    """The mark and the entity's type. BMES's middle, and BILOU's last and unit, get IOBES's letters."""
     match = _MARKED.fullmatch(tag)
-    return ({"L": "E", "U": "S"}.get(match[1], match[1]), match[2] or "entity") if match else ("O", "")
+    return (
+        ({"M": "I", "L": "E", "U": "S"}.get(match[1], match[1]), match[2] or "entity") if match else ("O", "")
+    )
 
 
 def _transition(before: str, after: str) -> str:

@@ -79,10 +79,11 @@ def _converted(translator: Translator) -> tuple[Any, list[str]]:
 
     if kind in _LAID_OUT_AS_BART:
         model.config.normalize_before, model.config.normalize_embedding = _LAID_OUT_AS_BART[kind]
-    elif kind not in ("t5", "mt5"):
-        raise InputError(f"--to ctranslate2 takes {', '.join(_LAID_OUT_AS_BART)}, t5 and mt5, and not {kind}")
+    loader = dict.fromkeys(_LAID_OUT_AS_BART, Loader) | {"t5": loaders.T5Loader, "mt5": loaders.MT5Loader}
+    if kind not in loader:
+        raise InputError(f"--to ctranslate2 takes {', '.join(loader)}, and not {kind}")
     with torch.no_grad():
-        spec = (Loader if kind in _LAID_OUT_AS_BART else loaders.T5Loader)().get_model_spec(model)
+        spec = loader[kind]().get_model_spec(model)
 
     # An embedding may have rows that no token uses, and CTranslate2 needs a name for each.
     names = {number: token for token, number in tokenizer.get_vocab().items()}

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, GenerationConfig
 
 from common.files.pretrained import is_at_hand, load_tokenizer, loading, require_weights
 from common.runtime.errors import InputError
+from common.text.encoder import save_tokenizer
 from recipes.translation import card as cards
 from recipes.translation.card import Card
 from recipes.translation.codes import find_codes
@@ -59,7 +60,7 @@ class Translator:
     def save(self, folder: Path) -> None:
         self.turn_to(self.card.directions[0])  # So that the folder's defaults are those of one direction.
         self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.tokenizer, self.card.max_length + _ROOM_FOR_PREFIX, folder)
         self.card.save(folder)
 
 

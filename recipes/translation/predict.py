@@ -8,6 +8,7 @@ from common.files.hub_data import on_disk
 from common.runtime.errors import InputError
 from common.runtime.waiting import counted
 from common.training import report_scores, write_predictions
+from common.training.predicting import require_texts
 from common.world import World
 from recipes.translation.card import Card
 from recipes.translation.config import EvalConfig, PredictConfig, Search
@@ -50,6 +51,7 @@ def predictor(
     translator = _load(folder, config, world)
 
     def translated(lines: Sequence[str]) -> list[dict[str, str]]:
+        require_texts(lines)
         found = translate(translator, lines, direction, config, world)
         return [{"source": line, "prediction": guess} for line, guess in zip(lines, found, strict=True)]
 

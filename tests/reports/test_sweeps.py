@@ -76,3 +76,18 @@ def test_faults_are_named(runs, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             list(compare_many(folders, html, metric))
+
+
+def test_forks_of_other_steps_and_repeats_of_a_seed_get_rows_of_their_own(runs, tmp_path):
+    for step in (0, 4):
+        train_recipe(
+            "mnist", ["--fork", runs[0], "--fork-step", step, "--max-steps", 6, "--out", tmp_path / str(step)]
+        )
+    table = Sweep(
+        [tmp_path / "0", tmp_path / "4", shutil.copytree(tmp_path / "4", tmp_path / "again")]
+    ).table()
+    assert table.columns[1] == "--fork-step" and [row[1:3] for row in table.rows] == [
+        ["0", "0"],
+        ["4", "0"],
+        ["4", "0"],
+    ]

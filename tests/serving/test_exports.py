@@ -175,6 +175,8 @@ def test_load_runs_as_the_manual_says_and_leaves_the_programs_generators_alone(
         (lambda: names["model"]([None]), "takes texts, and not None"),
         (lambda: load("runs/reviews", topk=2), "Did you mean 'top_k'"),
         (lambda: load("runs/reviews", top_k=0), "top_k can't be 0"),
+        (lambda: load(trained("tagging"))([["red"]]), "takes texts"),
+        (lambda: load(trained("translation"))([None]), "takes texts"),
         (lambda: load("runs"), "neither a run folder"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -14,6 +14,7 @@ from common.runtime.errors import InputError
 from common.text.lanes import lay_out_tightly
 from recipes.tagging.config import Columns
 from recipes.tagging.formats.sentences import find_files, read_sentences
+from recipes.tagging.predict import _WORDS
 from recipes.tagging.tags import Card, entities, learn_tags
 from recipes.tagging.windows import IGNORED, _cut, windows
 from support import SHARED, needs_shared
@@ -87,6 +88,7 @@ def test_tags_that_make_no_scheme_are_refused(caplog):
         (["O", "B-A", "I-A", "0"], "here: '0' is neither O nor like B-PER"),
         (["0", "1"], "--tag-names"),
         (['"O"', '"B-A"'], "in quotes"),
+        (["O", "O", "O", "PER", "b-loc"], "'PER' is neither O"),
         (["O"], "at least two tags"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -195,3 +197,16 @@ def test_packed_rows_never_overlap(lengths):
     for (lane, start), length in zip(places, lengths, strict=True):
         filled[lane, start : start + length] += 1
     assert filled.max() == 1 and filled.sum() == sum(lengths)
+
+
+def test_bilou_and_bmes_are_read_as_iobes():
+    expected = {(0, 3): "A", (3, 4): "A"}
+    assert entities(["B-A", "I-A", "L-A", "U-A"]) == entities(["B-A", "M-A", "E-A", "S-A"]) == expected
+
+
+def test_raw_text_is_split_as_treebanks_split_it():
+    text = "Don't mail a.b@c.org, @it's 3.5km: Paris,2019 (https://a.org/b). 東京 हिन्दी 👩\u200d🔧"
+    expected = (
+        "Do n't mail a.b@c.org , @it 's 3.5 km : Paris , 2019 ( https://a.org/b ) . 東 京 हिन्दी 👩\u200d🔧"
+    )
+    assert " ".join(word for word, _ in _WORDS.pre_tokenize_str(text)) == expected

@@ -78,16 +78,22 @@ def test_raw_text_gets_character_offsets_and_every_line_a_row(trained, tmp_path)
     assert load(trained)([" "]) == [{"text": " ", "prediction": []}]
 
     table = write_csv(tmp_path / "in.csv", [(1, "=the blue cat")], ["id", "text"])
-    predict(trained / "final", PredictConfig(input=table, output=tmp_path / "out.csv"), CPU)
+    predict(
+        trained / "final", PredictConfig(input=table, output=tmp_path / "out.csv", keep_columns=True), CPU
+    )
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    assert row["text"] == "'=the blue cat" and json.loads(row["prediction"])[-1]["text"] == "blue"
+    assert (
+        row["id"] == "1"
+        and row["text"] == "'=the blue cat"
+        and json.loads(row["prediction"])[-1]["text"] == "blue"
+    )
 
 
 def test_transformers_pipeline_finds_the_same_entities(trained):
     theirs = transformers.pipeline(
-        "token-classification", str(trained / "final"), aggregation_strategy="first"
+        "token-classification", str(trained / "final"), aggregation_strategy="first", stride=4
     )
-    text = "the very red xyz blue cat"
+    text = "the very red xyz " + "the cat " * 20 + "blue cat"
     ours = [(span["type"], span["start"], span["end"]) for span in load(trained)([text])[0]["prediction"]]
     assert [(span["entity_group"], span["start"], span["end"]) for span in theirs(text)] == ours != []
 
@@ -149,3 +155,14 @@ def test_a_tag_that_training_lacks_is_named_and_another_scheme_is_refused(traine
     assert "line 1: the training data has no tag 'B-NEW'" in caplog.text
     with pytest.raises(InputError, match="nor most of the others"):
         evaluate(trained / "final", EvalConfig(data=write_conll(tmp_path / "b", [[("a", "DET")]])), CPU)
+
+
+def test_eval_reads_the_column_that_the_run_did(flags, tmp_path):
+    rows = [[(word, f"{tag}\tO") for word, tag in row] for row in tagged_rows(120)]
+    for split in ("train", "dev"):
+        write_conll(tmp_path / f"data/{split}", rows)
+    train_recipe(
+        "tagging", [*flags, "--data", tmp_path / "data", "--tag-column", 2, "--out", tmp_path / "run"]
+    )
+    evaluate(tmp_path / "run/final", EvalConfig(data=tmp_path / "data", out=tmp_path), CPU)
+    assert results(tmp_path)["dev"]["f1"] == results(tmp_path / "run")["dev"]["f1"] > 0.9

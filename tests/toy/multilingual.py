@@ -39,7 +39,7 @@ def tokenizer_of(kind, folder):
         (folder / "pieces").write_bytes(model.getvalue())
         (folder / "words").write_text(json.dumps({t: n for n, t in enumerate(SPECIAL + WHOLE_WORDS)}))
         return transformers.M2M100Tokenizer(str(folder / "words"), str(folder / "pieces"))
-    if kind == "t5":
+    if kind in ("t5", "mt5"):
         tokens = ["<pad>", "</s>", "<unk>", "▁", *WHOLE_WORDS[:12]]  # No Russian.
         return transformers.T5Tokenizer(vocab=[(token, -1.0) for token in tokens], extra_ids=0)
     codes = import_module(f"transformers.models.{kind}.tokenization_{kind}").FAIRSEQ_LANGUAGE_CODES
@@ -52,10 +52,12 @@ def tokenizer_of(kind, folder):
 def write_translator(kind, folder, **changes):
     folder.mkdir(parents=True)
     tokenizer = tokenizer_of(kind, folder)
-    if kind == "t5":
+    if kind in ("t5", "mt5"):
         sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
         # As in the published ones, the embedding has rows that no token uses.
-        config = transformers.T5Config(vocab_size=len(tokenizer) + 5, decoder_start_token_id=0, **sizes)
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=len(tokenizer) + 5, decoder_start_token_id=0, **sizes
+        )
     else:
         halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 64, "layerdrop": 0.0}
         sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()}

@@ -139,8 +139,15 @@ def test_a_vocabulary_that_cannot_write_the_target_is_refused_and_else_its_share
         train_recipe("translation", [*flags, "--tgt", "ru", "--out", tmp_path / "refused"])
     train_recipe("translation", [*flags, "--src", "ru", "--tgt", "de", "--out", tmp_path / "run"])
     assert "50% of the sources' tokens are unknown, and 0% of the targets'" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["t5", "mt5"])
+def test_t5_is_exported(kind, data, tmp_path):
+    flags = flags_for(write_translator(kind, tmp_path / "model"), data, "--max-steps", 40, "--tgt", "de")
+    train_recipe("translation", [*flags, "--eval-every", 40, "--out", tmp_path / "run"])
     export(tmp_path / "run", "ctranslate2", tmp_path / "served")
-    assert (tmp_path / "served/model.bin").exists()
+    expected = [row["prediction"] for row in lines(tmp_path / "run/predictions.jsonl")]
+    assert Served(tmp_path / "served")(sentences("en", 11, 1)) == expected and any(expected)
 
 
 def test_a_model_without_a_preset_means_fine_tuning():
