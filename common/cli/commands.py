@@ -186,6 +186,7 @@ def _verify(flags: list[str]) -> int:
 
 
 def _export(flags: list[str]) -> int:
+    from common.runtime import logs
     from common.serving.exporting import FORMATS, export
 
     parser = argparse.ArgumentParser(
@@ -197,6 +198,7 @@ def _export(flags: list[str]) -> int:
         "--to", choices=FORMATS, required=True, help="ctranslate2 for a translator, else onnx"
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    logs.start("recipes", is_main=True)
     export(**vars(parser.parse_args(flags)))
     return 0
 

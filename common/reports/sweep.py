@@ -23,7 +23,7 @@ LEGEND = "A score is the mean over the seeds, ± their standard deviation."
 _PLACES = ("data", "model", "init_from", "fork")
 """A resume may change these, so they name a run's inputs, and only the content tells those apart."""
 _CONTENT = "data and code"
-_NO_SETS = ("eval", "best", "best_on_tests")
+_NO_SETS = ("eval", "best", "best_on_tests", "by_class")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from types import ModuleType
 
 from common.files.atomic import filled_whole
 from common.reports.model_card import CARD
-from common.runtime import logs
 from common.runtime.errors import InputError
 from common.serving.loading import recipe_module
 
@@ -30,7 +29,6 @@ def export(run: Path, to: str, out: Path) -> None:
     if to not in offered:
         what = f"exports only --to {' or '.join(offered)}" if offered else "has no export"
         raise InputError(f"the recipe {package.rpartition('.')[2]} {what}")
-    logs.start(package, is_main=True)
     is_new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)

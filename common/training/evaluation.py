@@ -121,9 +121,7 @@ def report_scores(
     scores: Mapping[str, Scores], folder: Path | None, results: Mapping[str, Any] | None = None
 ) -> None:
     """Logs the scores. Into a folder go the predictions, then results.json with the first set as `eval`."""
-    summaries = {
-        name: {**scored.summary(), **scored.notes, **scored.details} for name, scored in scores.items()
-    }
+    summaries = {name: {**scored.summary(), **scored.notes} for name, scored in scores.items()}
     for name, scored in scores.items():
         notes = "".join(f"\n  {topic} {note}" for topic, note in scored.notes.items())
         log.info("%s: %s%s", name, describe(scored.summary()), notes)
@@ -137,7 +135,10 @@ def report_scores(
                 folder / f"{stem}.txt", "".join(f"{row['prediction']}\n" for row in scored.predictions)
             )
     first = {"eval_set": name, "eval": summaries[name]} if (name := next(iter(scores), "")) else {}
-    write_json(folder / "results.json", {**(results or {}), **first, **summaries})
+    # Apart from the sets' own entries, which programs read as flat tables.
+    details = {name: scored.details for name, scored in scores.items() if scored.details}
+    by_class = {"by_class": details} if details else {}
+    write_json(folder / "results.json", {**(results or {}), **first, **summaries, **by_class})
 
 
 def summarise(scores: Mapping[str, Scores]) -> dict[str, float]:

@@ -54,15 +54,10 @@ def finish(
         for which in steps:
             facts = _facts(task, settings) | {"step": f"{steps[which]} of {step}"}
             write_model_card(folder / which, facts, summaries[which], tracker.command)
-        results = {
-            "step": step,
-            "train_rows": len(task.dataset),
-            "metric": task.validation and task.validation.metric,
-            "best": best,
-            "best_on_tests": {
-                name: of.summary() | dict(of.details) for name, of in (best_tests or {}).items()
-            },
-        }
+        results: dict[str, Any] = {"step": step, "train_rows": len(task.dataset), "best": best}
+        if task.validation:
+            results["metric"] = task.validation.metric
+            results["best_on_tests"] = {name: of.summary() for name, of in (best_tests or {}).items()}
         report_scores(scores, folder, results)  # It comes last, since it marks the run as finished.
 
     world.on_main(write)

@@ -14,6 +14,9 @@ _PATTERNS = [
     "We flew to PLACE with FIRM last week .",
     "FIRM has a new office in PLACE .",
     "Is PLACE on the way ? FIRM sells tickets .",
+    "The train from PLACE was late , so I missed my FIRM flight .",
+    "My sister left FIRM and moved to PLACE .",
+    "PLACE was lovely , but FIRM lost our bags .",
 ]
 _PLACES = (
     "Oslo,New York,Lima,Cape Town,Kyoto,San Diego,Nairobi,Buenos Aires,Vienna,Hong Kong,Cairo,Los Angeles"

@@ -63,7 +63,7 @@ def test_a_file_or_a_preset_that_gives_the_fallback_means_it(monkeypatch):
         assert (chosen.precision, chosen.workers) == ("fp32", 0)
 
 
-@pytest.mark.parametrize("recipe", ["bert", "imagenet", "mnist", "tacotron2", "translation"])
+@pytest.mark.parametrize("recipe", ["bert", "imagenet", "mnist", "tacotron2", "tagging", "translation"])
 def test_every_preset_and_command_gets_bf16_and_workers(recipe):
     known = recipe_of(f"recipes.{recipe}")
     commands = [settings(f"--preset {name}", recipe) for name in known.presets]

@@ -40,7 +40,7 @@ def test_the_scores_are_seqevals(flags, tmp_path):
     both = [[row[key] for row in rows] for key in ("label", "prediction")]
     theirs = classification_report(*both, output_dict=True, zero_division=0)
     assert 0 < scores["f1"] < 1 and scores["count"] == 31 and scores["accuracy"] == accuracy_score(*both)
-    for name, ours in [("micro avg", scores), *scores["classes"].items()]:
+    for name, ours in [("micro avg", scores), *results(tmp_path)["by_class"]["dev"]["classes"].items()]:
         expected = [theirs[name][key] for key in ("precision", "recall", "f1-score")]
         assert [ours[key] for key in ("precision", "recall", "f1")] == pytest.approx(expected)
 

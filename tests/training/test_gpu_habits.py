@@ -63,8 +63,12 @@ def test_no_forward_or_backward_pass_waits_for_the_device(case, tmp_path, monkey
     assert seen == [[]], "\n".join(seen[0])
 
 
+# Rows enough for several lanes, since torch compiles a size of 1 apart. Its eager dropout is its own.
+TAGGING = "tagging --dropout 0 --epochs 4 --global-batch 40"
+
+
 @pytest.mark.parametrize(
-    "case", ["bert", "bert --no-pack", "tacotron2", "tacotron2 --decoder durations", "tagging", "translation"]
+    "case", ["bert", "bert --no-pack", "tacotron2", "tacotron2 --decoder durations", "translation", TAGGING]
 )
 def test_varying_lengths_are_compiled_once_and_give_the_same_losses(case, tmp_path, monkeypatch):
     counter, step, compiled = CompileCounter(), Stepper.step, []

@@ -1,6 +1,7 @@
 import json
 import re
 import time
+from base64 import b64decode
 
 import pytest
 
@@ -16,11 +17,16 @@ from toy.ranks import train_toy
 from toy.train import main
 
 
+def drawings(report):
+    return "".join(b64decode(data).decode() for data in re.findall(r'svg\+xml;base64,([^"]+)', report))
+
+
 def test_the_report_has_the_scores_and_needs_no_network(tmp_path):
     main(training_settings("toy", ["--out", str(tmp_path), "--max-steps", "3"]), CPU)
     report, last = (tmp_path / "report.html").read_text(), lines(tmp_path / "metrics.jsonl")[-1]
     assert f"<td>{last['eval']['accuracy']:.4g}</td>" in report and 0 < last["data_wait"] < 1
-    assert report.count("src=") == report.count('src="data:') == 3 and "<nothing>" not in report
+    assert "learning rate" in drawings(report) and "validation" not in drawings(report)  # It has one dot.
+    assert report.count("src=") == report.count('src="data:') == 4 and "<nothing>" not in report
 
 
 def test_a_slow_input_is_named_once_and_not_while_workers_start(tmp_path, caplog):
