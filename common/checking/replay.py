@@ -16,11 +16,11 @@ from common.checking.breakdown import breakdown
 from common.checking.tasks import task_of, undone
 from common.data import Plan, Share
 from common.runtime.errors import InputError
-from common.runtime.runs import FINGERPRINTS, METRICS, last_state, logged_entries
+from common.runtime.runs import FINGERPRINTS, METRICS, last_state, logged_entries, recorded_fork
 from common.settings import Settings
 from common.training import Stepper, checkpoints, starting
 from common.training.course import Course
-from common.training.forking import load_parent, recorded_fork
+from common.training.forking import load_parent
 from common.training.hardware import platform
 from common.training.planning import make_plan
 from common.training.progress import Progress, go_back_to

@@ -3,21 +3,22 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, fields
-from importlib import import_module
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from common.cli.options import recipe_of
 from common.files.digest import digest_value
 from common.reports.curves import LOSS, draw_grid, draw_loss, read_curves
 from common.reports.exhibits import Listing
 from common.reports.page import drawing, element, section, write_page
 from common.runtime.errors import InputError, suggest
-from common.runtime.runs import FORK_RECORD, METRICS, RUN_RECORD, as_json, logged_entries, read_record
+from common.runtime.runs import METRICS, RUN_RECORD, logged_entries, read_record, recorded_fork
 from common.settings import flag
 from common.settings.config_file import read_toml
+from common.settings.shared import field_defaults
 
 LEGEND = "A score is the mean over the seeds, ± their standard deviation."
 _PLACES = ("data", "model", "init_from", "fork")
@@ -49,8 +50,7 @@ class Run:
         settings |= {flag(name): _text(value) for name, value in stored.items() if name != "seed"}
         settings["state"] = "finished" if results else "unfinished"
         places = {flag(name): _text(given.get(name)) for name in _PLACES if name not in stored}
-        origin = read_record(folder / FORK_RECORD) if (folder / FORK_RECORD).exists() else {}
-        settings |= {"--fork": places.pop("--fork"), "--fork-step": _text(origin.get("step"))}
+        settings |= {"--fork": places.pop("--fork"), "--fork-step": _text(recorded_fork(folder).get("step"))}
         return cls(folder, stored.get("seed", 0), settings, places, results)
 
     def scores(self, metric: str | None) -> dict[str, float | None]:
@@ -102,7 +102,7 @@ class Sweep:
             raise InputError(f"--metric: no run has {metric!r}. {suggest(metric, sorted(known))}")
         rows = [
             [
-                ", ".join(str(run.folder) for run in group[:1]) + (", ..." if group[1:] else ""),
+                str(group[0].folder) + (", ..." if group[1:] else ""),
                 *differences.values(),
                 " ".join(str(run.seed) for run in group),
                 *(
@@ -156,11 +156,11 @@ def _text(value: object) -> str:
 
 
 def _field_defaults(package: str) -> dict[str, Any]:
-    """A setting that is newer than a run had its default. Only a built-in recipe's code is trusted here."""
+    """Of the settings that define a run. Only a built-in recipe's code is trusted here."""
     name = package.removeprefix("recipes.")
     if name == package or not (name.isidentifier() and find_spec(package)):
         return {}
-    recipe = import_module(f"{package}.config").RECIPE
+    recipe = recipe_of(package)
     preset = recipe.presets[recipe.standard]()
-    defaults = {field.name: field.default for field in fields(preset) if field.default is not MISSING}
-    return as_json({name: defaults[name] for name in preset.defining() if name in defaults})
+    defaults = field_defaults(preset)
+    return {name: defaults[name] for name in preset.defining() if name in defaults}

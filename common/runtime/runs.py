@@ -53,6 +53,11 @@ def read_typed_record(path: Path, kind: type[T]) -> T:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
+def recorded_fork(folder: Path) -> dict[str, Any]:
+    """The `parent` of a run and the `step` at which it left that, or nothing if it is no fork."""
+    return read_record(folder / FORK_RECORD) if (folder / FORK_RECORD).exists() else {}
+
+
 def holds_work(run: Path) -> bool:
     """Whether the folder has anything that a new run in its place would lose."""
     try:

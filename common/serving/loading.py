@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from common.cli import recipes
+from common.cli.options import recipe_of
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import MODEL_RECORD, model_folder, read_record
 from common.settings.config_file import checked
@@ -27,7 +28,7 @@ def load(run: str | Path, **options: Any) -> Callable[[Iterable[Any]], list[dict
     folder, package, module = recipe_module(Path(run), "predict")
     if not (module and hasattr(module, "predictor")):
         raise InputError(f"the recipe {package} has no `predictor` in its predict.py, which load() calls")
-    kind = importlib.import_module(f"{package}.config").RECIPE.predict_settings
+    kind = recipe_of(package).predict_settings
     names = [name for name in kind.__dataclass_fields__ if name not in ("input", "output")]
     for name in options.keys() - names:
         raise InputError(f"there is no option {name!r}. {suggest(name, names)}")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
@@ -10,7 +10,7 @@ import tyro
 from msgspec import Meta
 
 from common.runtime.errors import InputError
-from common.runtime.runs import check_outside_runs, check_scores_folder
+from common.runtime.runs import as_json, check_outside_runs, check_scores_folder
 from common.settings.fine_tuning import FineTuning
 from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds, step_range
 from common.settings.launch import Launch
@@ -97,6 +97,10 @@ class ClassColumns:
     """Add the N likeliest classes, as class_1, probability_1, class_2 and so on."""
     probabilities: bool = False
     """Add every class's probability, as p(NAME)."""
+
+    @property
+    def needs_probabilities(self) -> bool:
+        return bool(self.top_k or self.probabilities)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -308,6 +312,11 @@ class Recipe:
     """With these, `samestep pack` calls `pack(settings)` in the recipe's pack.py."""
     fine_tuning: str | None = None
     """The default preset with --model or --init-from, where the others train from scratch."""
+
+
+def field_defaults(settings: Settings) -> dict[str, Any]:
+    """The class's own, as a record holds them. A setting that is newer than a run had this value in it."""
+    return as_json({each.name: each.default for each in fields(settings) if each.default is not MISSING})
 
 
 def flag(name: str) -> str:

@@ -52,9 +52,8 @@ def rows_by_class(rows: Sequence[Mapping[str, Any]], where: str | None = None) -
 
     def things(key: str) -> Iterable[tuple[tuple[int, str], str]]:
         for number, row in enumerate(rows):
-            if isinstance(
-                row[key], list
-            ):  # Each label is a question of its own, so none is taken for another.
+            # Each of several labels is a question of its own, so none is taken for another.
+            if isinstance(row[key], list):
                 yield from (((number, name), name) for name in row[key])
             else:
                 yield (number, ""), str(row[key])
@@ -76,8 +75,6 @@ def precision_and_recall(right: int, given: int, wanted: int) -> dict[str, float
 
 def class_columns(probabilities: ArrayLike, classes: Sequence[str], wanted: ClassColumns) -> dict[str, Any]:
     """What --top-k and --probabilities add to one row's prediction."""
-    if not (wanted.top_k or wanted.probabilities):
-        return {}
     values, columns = np.asarray(probabilities, float), dict[str, Any]()
     for place, number in enumerate(np.argsort(-values, kind="stable")[: wanted.top_k or 0], 1):
         columns[f"class_{place}"] = classes[number]

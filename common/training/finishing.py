@@ -16,7 +16,7 @@ from common.settings import Settings
 from common.training import exports, lora
 from common.training.checkpoints import copy_to_cpu
 from common.training.evaluation import Scores, report_scores
-from common.training.task import Task
+from common.training.task import Task, Validation
 from common.training.tracking import Tracker
 from common.world import World
 
@@ -37,18 +37,17 @@ def finish(
     world.on_main(lambda: exports.export(folder / "final", model, task, step))
     scores = {name: validated.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
     best = world.on_main(lambda: exports.best_so_far(folder))
-    best_tests = _test_best(folder, model, task, world) if best and best["step"] != step else None
 
+    # By saved model: its step, and each set's scores.
     steps, summaries = {"final": step}, {"final": {name: scored.summary() for name, scored in scores.items()}}
+    best_differs = False
     if best and task.validation:
         steps["best"], summaries["best"] = best["step"], summaries["final"]
-        if best_tests is None:
-            best_tests = {name: scores[name] for name in _test_sets(task)}
-        else:
-            summaries["best"] = _by_set(best, task) | {name: of.summary() for name, of in best_tests.items()}
-    outcome = list(_outcome(steps, summaries, task))
-    differing = summaries["best"] if steps.get("best", step) != step else {}
-    tracker.report(step, scores, task.show, outcome, {f"{name}, best/": of for name, of in differing.items()})
+        if best_differs := best["step"] != step:
+            summaries["best"] = _by_set(best, task.validation) | _test_best(folder, model, task, world)
+    of_best, outcome = summaries.get("best", {}), list(_outcome(steps, summaries, task))
+    more_scores = {f"{name}, best/": of for name, of in of_best.items()} if best_differs else {}
+    tracker.report(step, scores, task.show, outcome, more_scores)
 
     def write() -> None:
         for which in steps:
@@ -57,14 +56,14 @@ def finish(
         results: dict[str, Any] = {"step": step, "train_rows": len(task.dataset), "best": best}
         if task.validation:
             results["metric"] = task.validation.metric
-            results["best_on_tests"] = {name: of.summary() for name, of in (best_tests or {}).items()}
+            results["best_on_tests"] = {name: of_best[name] for name in _test_sets(task) if name in of_best}
         report_scores(scores, folder, results)  # It comes last, since it marks the run as finished.
 
     world.on_main(write)
     log.info("finished after step %d; the model is in %s", step, folder / "final")
     for sentence in outcome if best else ():
         log.info("%s", sentence)
-    if differing:
+    if best_differs:
         named = shlex.quote(str(folder / "best"))
         log.info("eval, predict, export and --init-from take final/, unless you name %s as the run", named)
 
@@ -74,7 +73,7 @@ def _test_sets(task: Task) -> list[str]:
     return [name for name in task.evaluations if name not in chosen_by]
 
 
-def _test_best(folder: Path, model: nn.Module, task: Task, world: World) -> dict[str, Scores]:
+def _test_best(folder: Path, model: nn.Module, task: Task, world: World) -> dict[str, dict[str, float]]:
     if not ((reload := task.reload) and _test_sets(task)):
         return {}
     log.info("scoring best/ on %s", ", ".join(_test_sets(task)))
@@ -85,7 +84,7 @@ def _test_best(folder: Path, model: nn.Module, task: Task, world: World) -> dict
         log.warning("best/ is not scored: %s", error)
         return {}
     with lora.merged(model), _borrowing(model, weights):
-        return {name: task.evaluations[name]() for name in _test_sets(task)}
+        return {name: task.evaluations[name]().summary() for name in _test_sets(task)}
 
 
 @contextmanager
@@ -98,16 +97,15 @@ def _borrowing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None
         model.load_state_dict(own)
 
 
-def _by_set(best: Mapping[str, Any], task: Task) -> dict[str, dict[str, Any]]:
+def _by_set(best: Mapping[str, Any], validation: Validation) -> dict[str, dict[str, Any]]:
     """The validation that chose best/, which with several sets has each one's scores as SET/METRIC."""
-    assert task.validation
-    if not task.validation.others:
-        return {task.validation.name: {name: value for name, value in best.items() if name != "step"}}
+    if not validation.others:
+        return {validation.name: {name: value for name, value in best.items() if name != "step"}}
     return {
         name: {
             key.removeprefix(f"{name}/"): value for key, value in best.items() if key.startswith(f"{name}/")
         }
-        for name in (task.validation.name, *task.validation.others)
+        for name in (validation.name, *validation.others)
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from common.data import Plan
 from common.files.atomic import new_folder
 from common.runtime.errors import InputError
-from common.runtime.runs import FORK_RECORD, RUN_RECORD, read_record, write_record
+from common.runtime.runs import FORK_RECORD, RUN_RECORD, read_record, recorded_fork, write_record
 from common.settings import Settings
 from common.settings.kinds import step_range
 from common.training import checkpoints, exports
@@ -21,11 +21,6 @@ from common.training.step import Stepper
 from common.training.task import Validation
 
 log = logging.getLogger(__name__)
-
-
-def recorded_fork(folder: Path) -> dict[str, Any]:
-    """The `parent` of a run and the `step` at which it left that, or nothing if it is no fork."""
-    return read_record(folder / FORK_RECORD) if (folder / FORK_RECORD).exists() else {}
 
 
 def fork(folder: Path, parent: Path, stepper: Stepper, plan: Plan, validation: Validation | None) -> Progress:

@@ -64,8 +64,10 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         stepper = starting.make_stepper(model, task, settings, world)
         progress, origin = starting.restore(folder, stepper, plan, task.validation)
         stepper.average.announce(progress.step, progress.total)
-        tracker = Tracker(folder, origin, progress.step, progress.total, settings, world, task.length_unit)
-        tracker.command = command_of(task.recipe, settings, folder)
+        command = command_of(task.recipe, settings, folder)
+        tracker = Tracker(
+            folder, origin, progress.step, progress.total, settings, world, task.length_unit, command
+        )
         stack.callback(tracker.close)
         saver = Saver(folder / "checkpoints", settings.keep, tracker.make_durable)
         stack.callback(saver.close)

@@ -6,9 +6,8 @@ import sys
 
 from common.data import Plan
 from common.runtime.errors import InputError
-from common.runtime.runs import last_state
+from common.runtime.runs import last_state, recorded_fork
 from common.settings import Settings
-from common.training.forking import recorded_fork
 from common.training.left_out import LeftOut
 from common.training.progress import Progress, plan_changes
 from common.training.run_folder import RunFolder

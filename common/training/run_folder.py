@@ -7,7 +7,6 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from common.runtime.errors import InputError, NothingToResume
 from common.runtime.runs import FORK_RECORD, RUN_RECORD, RUNS, as_json, holds_work, read_record, write_record
 from common.settings import Settings, flag
 from common.settings.config_file import write_config
+from common.settings.shared import field_defaults
 from common.training import checkpoints
 from common.training.left_out import as_inputs
 from common.world import World
@@ -44,7 +44,7 @@ class RunFolder:
         data, fork = self._settings.data, self._settings.fork
         recipe = str(self._record["recipe"]).rpartition(".")[2]
         # Settings at their defaults are left out, so that a release with a new one finds the old runs.
-        defaults = self._defaults()
+        defaults = field_defaults(self._settings)
         chosen = {
             name: value for name, value in self._plain_settings.items() if defaults.get(name, ...) != value
         }
@@ -57,11 +57,6 @@ class RunFolder:
             return found[0]
         name = re.sub(r"[^\w-]+", "_", data.absolute().name.partition(".")[0]) if data else "demo"
         return RUNS / f"{recipe}-{name}-{tag}"
-
-    def _defaults(self) -> dict[str, Any]:
-        return as_json(
-            {field.name: field.default for field in fields(self._settings) if field.default is not MISSING}
-        )
 
     def check_ranks_agree(self, world: World) -> None:
         """Each node reads its own flags, data and disk. Every rank calls this."""
@@ -133,7 +128,7 @@ class RunFolder:
         if stored["recipe"] != record["recipe"]:
             return [f"its recipe is {stored['recipe']}"]
         # A setting that is newer than the run counts as having had its default.
-        before, now = self._defaults() | stored["settings"], record["settings"]
+        before, now = field_defaults(self._settings) | stored["settings"], record["settings"]
         changes = [
             f"{flag(name)} was {before.get(name)}, and is now {now[name]}"
             for name in now

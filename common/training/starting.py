@@ -9,11 +9,12 @@ from torch import nn
 
 from common.data import Cutter, Plan, ShareLoader
 from common.runtime.errors import InputError
+from common.runtime.runs import recorded_fork
 from common.settings import Settings
 from common.training import checkpoints, hardware
 from common.training.anatomy import find_blocks
 from common.training.fine_tuning import adapt_model
-from common.training.forking import fork, recorded_fork
+from common.training.forking import fork
 from common.training.left_out import LeftOut
 from common.training.optimizers import make_optimizer
 from common.training.planning import announce, warn_of_many_passes

@@ -56,11 +56,12 @@ class Tracker:
         settings: Settings,
         world: World,
         length_unit: str = "tokens",
+        command: str | None = None,
     ) -> None:
         """Goes on from `origin`'s records up to step `done`, so that no step appears twice."""
         self._folder, self._total, self._writes = folder, total, world.is_main
         self.journal = Journal(folder)
-        self.command: str | None = None
+        self.command = command
         """For the report: the one that repeats the run."""
         if self._writes:
             self.journal.go_on_from(origin, done)

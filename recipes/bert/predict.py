@@ -1,6 +1,6 @@
 """`samestep eval` and `samestep predict`: a saved model on other data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -21,8 +21,8 @@ from recipes.bert.formats.examples import ExampleReader
 from recipes.bert.formats.splits import Splits, explain_missing, find_splits, locate
 from recipes.bert.model import Pretrained
 from recipes.bert.schema import Schema
-from recipes.bert.scoring import compute_logits, describe_predictions, score
-from recipes.bert.tokens import Collator, TextDataset, tokenise
+from recipes.bert.scoring import compute_logits, predictions_of, score
+from recipes.bert.tokens import Collator, TextDataset, Tokens, tokenise
 
 
 def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
@@ -48,58 +48,74 @@ def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
     world.on_main(lambda: report_scores(scores, config.out))
 
 
+class _Labeller:
+    """A saved model, and the columns that it gives for rows of tokens."""
+
+    def __init__(self, folder: Path, schema: Schema, config: PredictConfig, world: World) -> None:
+        self._schema, self._config, self._world = schema, config, world
+        if schema.labels.kind == "regression" and config.needs_probabilities:
+            raise InputError("--top-k and --probabilities need classes, but this model gives a score")
+        pretrained = Pretrained(folder)
+        self._tokenizer, self._model = (
+            pretrained.tokenizer,
+            pretrained.classifier(schema.labels).to(world.device),
+        )
+
+    def tokenise(self, texts: Iterable[list[str]], name: str) -> Iterator[Tokens]:
+        return tokenise(self._tokenizer, texts, self._schema.max_length, name)
+
+    def __call__(self, tokens: Sequence[Tokens]) -> list[dict[str, Any]]:
+        labels, config = self._schema.labels, self._config
+        dataset = TextDataset(list(tokens), np.zeros(len(tokens)), np.zeros(len(tokens), np.int64))
+        logits = compute_logits(self._model, dataset, Collator(self._tokenizer), config, self._world)
+        rows = predictions_of(logits, labels)
+        if not config.needs_probabilities:
+            return rows
+        chances = (logits.sigmoid() if labels.kind == "multi-label" else logits.softmax(1)).numpy()
+        return [
+            row | class_columns(its, labels.names, config) for row, its in zip(rows, chances, strict=True)
+        ]
+
+
 def predictor(
     folder: Path, config: PredictConfig, world: World
 ) -> Callable[[Sequence[Any]], list[dict[str, Any]]]:
     """A function from texts, or from pairs of them, to their predictions."""
-    schema, pretrained = Schema.load(folder), Pretrained(folder)
-    labels, sides = schema.labels, len(schema.columns.texts)
-    if labels.kind == "regression" and (config.top_k or config.probabilities):
-        raise InputError("--top-k and --probabilities need classes, but this model gives a score")
-    model, collate = pretrained.classifier(labels).to(world.device), Collator(pretrained.tokenizer)
+    schema = Schema.load(folder)
+    label, sides = _Labeller(folder, schema, config, world), len(schema.columns.texts)
 
-    def label(inputs: Sequence[Any]) -> list[dict[str, Any]]:
-        texts = [[each] if isinstance(each, str) else each for each in inputs]
-        for each in texts:
-            if not (
-                isinstance(each, list | tuple) and [isinstance(text, str) for text in each] == [True] * sides
-            ):
-                raise InputError(f"the model takes {'pairs of ' * (sides > 1)}texts, and not {each!r:.80}")
-        stripped = ([text.strip() for text in each] for each in texts)
-        tokens = list(tokenise(pretrained.tokenizer, stripped, schema.max_length, "the input"))
-        dataset = TextDataset(tokens, np.zeros(len(tokens)), np.zeros(len(tokens), np.int64))
-        logits = compute_logits(model, dataset, collate, config, world)
-        chances = logits.sigmoid() if labels.kind == "multi-label" else logits.softmax(1)
-        rows = describe_predictions(logits, dataset, labels)
-        for row, its_chances in zip(rows, chances.numpy(), strict=True):
-            del row["line"]
-            row |= class_columns(its_chances, labels.names, config)
-        return rows
+    def texts_of(given: Any) -> list[str]:
+        texts = [given] if isinstance(given, str) else given
+        if not isinstance(texts, list | tuple) or [isinstance(text, str) for text in texts] != [True] * sides:
+            raise InputError(f"the model takes {'pairs of ' * (sides > 1)}texts, and not {texts!r:.80}")
+        return [text.strip() for text in texts]
 
-    return label
+    return lambda inputs: label(list(label.tokenise(map(texts_of, inputs), "the input")))
 
 
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
     """Labels each row of a table, or each line of a .txt file, with the model saved in `folder`."""
-    columns = Schema.load(folder).columns
+    schema = Schema.load(folder)
+    sides = len(schema.columns.texts)
     cells: Iterator[list[Any]]
     if config.input.name.lower().endswith((".txt", ".txt.gz")):
-        read = partial(_of_lines, Lines(config.input, config.encoding), config.input, len(columns.texts))
-        headings, cells = ["text", "pair"][: len(columns.texts)], iter(texts for _, texts in read())
+        read = partial(_of_lines, Lines(config.input, config.encoding), config.input, sides)
+        headings, cells = ["text", "pair"][:sides], iter(texts for _, texts in read())
     else:
-        reader = ExampleReader([config.input], config, columns, encoding=config.encoding)
+        reader = ExampleReader([config.input], config, schema.columns, encoding=config.encoding)
         read, (headings, cells) = partial(_of_table, reader), reader.whole_rows()
     # A first reading finds any fault before the long work.
-    if not (count := sum(1 for _ in read())):
+    if not len(numbers := np.fromiter((number for number, _ in read()), np.int64)):
         raise InputError(f"{config.input} has no lines")
-    label = predictor(folder, config, world)
+    label = _Labeller(folder, schema, config, world)
 
-    def labelled(some: list[tuple[int, list[str]]]) -> Rows:
-        lines, texts = zip(*some, strict=True)
-        rows = [{"line": line, **row} for line, row in zip(lines, label(texts), strict=True)]
+    def labelled(some: list[tuple[Tokens, int]]) -> Rows:
+        tokens, lines = zip(*some, strict=True)
+        rows = [{"line": int(line), **row} for line, row in zip(lines, label(tokens), strict=True)]
         return after_columns(rows, headings, cells) if config.keep_columns else rows
 
-    write_predictions(config.output, read(), count, labelled, world)
+    all_tokens = label.tokenise((texts for _, texts in read()), config.input.name)
+    write_predictions(config.output, zip(all_tokens, numbers, strict=True), len(numbers), labelled, world)
 
 
 def _of_table(reader: ExampleReader) -> Iterator[tuple[int, list[str]]]:

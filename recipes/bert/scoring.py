@@ -65,11 +65,12 @@ def decide(logits: Tensor, kind: Kind) -> NDArray[Any]:
 
 
 def describe_predictions(logits: Tensor, dataset: TextDataset, labels: Labels) -> list[dict[str, Any]]:
-    decided = decide(logits, labels.kind)
-    rows = [
-        {"line": int(line), "prediction": labels.decode(row)}
-        for line, row in zip(dataset.lines, decided, strict=True)
-    ]
+    rows = predictions_of(logits, labels)
+    return [{"line": int(line), **row} for line, row in zip(dataset.lines, rows, strict=True)]
+
+
+def predictions_of(logits: Tensor, labels: Labels) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{"prediction": labels.decode(row)} for row in decide(logits, labels.kind)]
     if labels.kind == "classification":
         for row, confidence in zip(rows, logits.softmax(dim=1).amax(dim=1).tolist(), strict=True):
             row["confidence"] = round(confidence, 4)

@@ -78,16 +78,18 @@ def classify(
     model: Classifier, images: Images, machine: Machine, world: World, more: ClassColumns | None = None
 ) -> list[dict[str, Any]]:
     """A prediction for each image, with the columns that `more` asks for."""
-    classes, more = model.card.classes, more or ClassColumns()
+    classes, several = model.card.classes, model.card.multi_label
 
-    def describe(model: Classifier, batch: Batch) -> Iterator[dict[str, Any]]:
+    def describe(model: Classifier, batch: Batch) -> list[dict[str, Any]]:
         logits = _logits(model, batch)
-        if model.card.multi_label:
-            rows, chances = [_likely(row, classes) for row in logits.numpy(force=True)], logits.sigmoid()
+        if several:
+            rows = [_likely(row, classes) for row in logits.numpy(force=True)]
         else:
-            rows, chances = _best_five(logits, batch[2], classes), logits.softmax(1)
-        for row, its_chances in zip(rows, chances.numpy(force=True), strict=True):
-            yield row | class_columns(its_chances, classes, more)
+            rows = _best_five(logits, batch[2], classes)
+        if more and more.needs_probabilities:  # Else they need not leave the device.
+            chances = (logits.sigmoid() if several else logits.softmax(1)).numpy(force=True)
+            rows = [row | class_columns(its, classes, more) for row, its in zip(rows, chances, strict=True)]
+        return rows
 
     outputs = _outputs(model, describe, images, machine, world)
     return [{"file": images.name(number), **row} for number, row in enumerate(outputs)]

@@ -91,10 +91,8 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     # A first reading finds any fault before the long work.
     if not (count := sum(1 for _ in _texts(table, config))):
         raise InputError(f"{config.input} has no lines")
-    find_spans, cells = (
-        predictor(folder, config, world),
-        (cells for _, cells in (table.rows() if table else ())),
-    )
+    find_spans = predictor(folder, config, world)
+    cells = (cells for _, cells in (table.rows() if table else ()))
 
     def tagged(some: list[tuple[int, str]]) -> Rows:
         lines, texts = zip(*some, strict=True)

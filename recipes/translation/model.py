@@ -50,7 +50,7 @@ class Translator:
             return self.model.config.decoder_start_token_id, []
         first, last = self.tokenizer(text_target="").input_ids
         # The first mBART ends a text with its language, and starts the decoder from that.
-        return (last, []) if first == self.tokenizer.eos_token_id else (last, [first])
+        return last, [] if first == self.tokenizer.eos_token_id else [first]
 
     def _longest_output(self) -> int:
         """A translation may well be longer than its source."""

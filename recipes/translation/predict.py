@@ -11,7 +11,7 @@ from common.training import report_scores, write_predictions
 from common.training.predicting import require_texts
 from common.world import World
 from recipes.translation.card import Card
-from recipes.translation.config import EvalConfig, PredictConfig, Search
+from recipes.translation.config import Direction, EvalConfig, PredictConfig, Search
 from recipes.translation.formats.pairs import is_table, sentences_in
 from recipes.translation.formats.splits import find_sets
 from recipes.translation.model import Translator, saved_translator
@@ -44,10 +44,20 @@ def predictor(
     folder: Path, config: PredictConfig, world: World
 ) -> Callable[[Sequence[str]], list[dict[str, str]]]:
     """A function from sources to their translations."""
+    return _translating(folder, _chosen_direction(folder, config), config, world)
+
+
+def _chosen_direction(folder: Path, config: PredictConfig) -> Direction:
     card = Card.load(folder)
     direction, *others = config.directions(card.directions)
     if len({card.prefix(each) for each in (direction, *others)}) > 1 or (others and card.codes):
         raise InputError(f"the model translates {card.described}. Choose one with --tgt and --src.")
+    return direction
+
+
+def _translating(
+    folder: Path, direction: Direction, config: PredictConfig, world: World
+) -> Callable[[Sequence[str]], list[dict[str, str]]]:
     translator = _load(folder, config, world)
 
     def translated(lines: Sequence[str]) -> list[dict[str, str]]:
@@ -60,6 +70,7 @@ def predictor(
 
 def predict(folder: Path, config: PredictConfig, world: World) -> None:
     """Translates each line of a text file, into as many lines or into a table."""
+    direction = _chosen_direction(folder, config)
     if is_table(config.input):
         raise InputError(
             f"{config.input} is a table, but --input takes a text file with a source on each line"
@@ -68,7 +79,7 @@ def predict(folder: Path, config: PredictConfig, world: World) -> None:
     count = sum(
         1 for _ in counted(sentences_in(config.input, config.encoding), f"reading {config.input.name}")
     )
-    translated = predictor(folder, config, world)
+    translated = _translating(folder, direction, config, world)
     as_text = config.output.suffix.lower() not in (".jsonl", ".csv", ".tsv")
     write_predictions(
         config.output, sentences_in(config.input, config.encoding), count, translated, world, as_text
