@@ -14,7 +14,6 @@ from common.runtime.runs import as_json, check_outside_runs, check_scores_folder
 from common.settings.fine_tuning import FineTuning
 from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds, step_range
 from common.settings.launch import Launch
-from common.settings.sharding import Sharding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +122,7 @@ class PackSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Sharding, FineTuning, Machine):
+class Settings(FineTuning, Machine):
     """A training run. Recipes add their own settings in a subclass."""
 
     ALTERNATIVES: ClassVar = (
@@ -250,9 +249,6 @@ class Settings(Sharding, FineTuning, Machine):
     def check(self) -> None:
         super().check()
         self.check_fine_tuning()
-        self.check_sharding()
-        if self.sharding().shard and self.chosen_launcher == "horovod":
-            raise InputError("Horovod can't --shard, which needs torch.distributed. Use torchrun or Accelerate.")
         for first, second in self.ALTERNATIVES[:2]:
             if (getattr(self, first) is None) == (getattr(self, second) is None):
                 raise InputError(f"give either {flag(first)} or {flag(second)}")
@@ -285,8 +281,7 @@ class Settings(Sharding, FineTuning, Machine):
 
     def defining(self) -> dict[str, Any]:
         """The settings that are part of the run."""
-        # A sharded step takes the gradient's norm and the update in another way, which rounds otherwise.
-        values = {"shard": self.exact and self.sharding().shard} | self._without("free", "once")
+        values = self._without("free", "once")
         # The order of a sum depends on the threads that share it.
         return values | {"threads": (self.threads or 1) if self.exact else None}
 
