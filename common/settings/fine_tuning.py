@@ -1,13 +1,12 @@
 """The settings that say which parameters are trained, and how fast."""
 
-import inspect
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Annotated
 
 from msgspec import Meta
 
 from common.runtime.errors import InputError
-from common.settings.kinds import Amount, Count, Free
+from common.settings.kinds import Amount, Count, Free, own_part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +32,7 @@ class FineTuning:
 
     def fine_tuning(self) -> "FineTuning":
         """These settings alone. One that a recipe declares again is that recipe's own to act on."""
-        subclasses = [kind for kind in type(self).__mro__ if kind is not FineTuning]
-        taken = {name for kind in subclasses for name in inspect.get_annotations(kind)}
-        names = [field.name for field in fields(FineTuning) if field.name not in taken]
-        return FineTuning(**{name: getattr(self, name) for name in names})
+        return own_part(self, FineTuning)
 
     def check_fine_tuning(self) -> None:
         given = self.fine_tuning()

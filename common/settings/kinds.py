@@ -1,5 +1,6 @@
 """The types of settings. They say which values fit, and whether a resume may change them."""
 
+import inspect
 import re
 from typing import Annotated, TypeVar, cast
 
@@ -39,6 +40,14 @@ def by_hardware(value: _T) -> _T:
 def is_by_hardware(value: object) -> bool:
     """False for a value that a preset, a file or a flag has given, even if it equals the default."""
     return isinstance(value, _TextByHardware | _NumberByHardware)
+
+
+def own_part(settings: object, kind: type[_T]) -> _T:
+    """The fields of a base class, with the default for each that a recipe has declared again."""
+    subclasses = [each for each in type(settings).__mro__ if each is not kind]
+    taken = {name for each in subclasses for name in inspect.get_annotations(each)}
+    names = [name for name in inspect.get_annotations(kind) if name not in taken]
+    return kind(**{name: getattr(settings, name) for name in names})
 
 
 def seconds(duration: str, name: str = "--time-limit", least: float = 0) -> float:

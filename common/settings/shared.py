@@ -14,6 +14,7 @@ from common.runtime.runs import as_json, check_outside_runs, check_scores_folder
 from common.settings.fine_tuning import FineTuning
 from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds, step_range
 from common.settings.launch import Launch
+from common.settings.sharding import Sharding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +123,7 @@ class PackSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(FineTuning, Machine):
+class Settings(Sharding, FineTuning, Machine):
     """A training run. Recipes add their own settings in a subclass."""
 
     ALTERNATIVES: ClassVar = (
@@ -249,6 +250,9 @@ class Settings(FineTuning, Machine):
     def check(self) -> None:
         super().check()
         self.check_fine_tuning()
+        self.check_sharding()
+        if self.sharding().shard and self.chosen_launcher == "horovod":
+            raise InputError("Horovod can't --shard, which needs torch.distributed. Use torchrun or Accelerate.")
         for first, second in self.ALTERNATIVES[:2]:
             if (getattr(self, first) is None) == (getattr(self, second) is None):
                 raise InputError(f"give either {flag(first)} or {flag(second)}")
@@ -281,7 +285,8 @@ class Settings(FineTuning, Machine):
 
     def defining(self) -> dict[str, Any]:
         """The settings that are part of the run."""
-        values = self._without("free", "once")
+        # A sharded step takes the gradient's norm and the update in another way, which rounds otherwise.
+        values = {"shard": self.exact and self.sharding().shard} | self._without("free", "once")
         # The order of a sum depends on the threads that share it.
         return values | {"threads": (self.threads or 1) if self.exact else None}
 
