@@ -44,7 +44,7 @@ def main(out: Path, steps: int, world: World) -> None:
         for name, model, loss in [("critic", critic, critic_loss), ("artist", artist, artist_loss)]
     }
     done = 0
-    if state := world.on_main(lambda: checkpoints.load_newest(out)):
+    if state := checkpoints.newest(out, world):
         done = state["step"]
         for name, stepper in steppers.items():
             stepper.load_state_dict(state[name])

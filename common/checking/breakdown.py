@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.checking.tasks import share_of, undone, without_noise
 from common.data import Share, ShareLoader
-from common.training import Stepper, Task
+from common.training import Stepper, Task, pieces
 from common.training.losses import WholeStepLoss
 from common.training.rows import described
 
@@ -35,13 +35,12 @@ def _by_micro_batch_and_layer(stepper: Stepper, share: Share, top: int) -> Itera
         norms = _norms_by_layer(gradients)
         rows, loss = len(share.micro_batches[index].draws), "" if is_one_loss else sum(terms.values())
         mine.append((index, rows, loss, math.hypot(*norms.values()), _largest_first(norms)[0]))
-    parts = sorted(part for theirs in world.gather(mine) for part in theirs)
+    # With sharded weights, every rank has computed every micro-batch.
+    parts = sorted({part[0]: part for theirs in world.gather(mine) for part in theirs}.values())
     yield from _table(["micro-batch", "rows", "part of the loss", "gradient norm", "largest in"], parts)
 
-    norms, weights = (
-        _norms_by_layer({name: world.sum(each) for name, each in totals.items()}),
-        _norms_by_layer(trained),
-    )
+    summed = {name: each if pieces.is_sharded(each) else world.sum(each) for name, each in totals.items()}
+    norms, weights = _norms_by_layer(summed), _norms_by_layer(trained)
     layers = [(norms[name], weights[name], name) for name in _largest_first(norms)[:top]]
     yield from _table(["gradient norm", "weight norm", "layer"], layers)
 
@@ -53,9 +52,7 @@ def _by_row(stepper: Stepper, task: Task, share: Share, top: int) -> Iterator[st
     singly = share_of(loader, step, [step[place : place + 1] for place in range(len(step))], world)
     mine = {}
     for place, terms in stepper.passes(singly):
-        norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in stepper.model.parameters() if p.grad is not None]
-        )
+        norm = pieces.norms([p.grad for p in stepper.model.parameters() if p.grad is not None]).norm()
         # A whole-step loss has no part for each row. How hard it pulls on the row's embedding stands in.
         size = float(loss.pull_on_rows(place)) if isinstance(loss, WholeStepLoss) else sum(terms.values())
         mine[place] = size, float(norm)
@@ -71,8 +68,8 @@ def _by_row(stepper: Stepper, task: Task, share: Share, top: int) -> Iterator[st
 def _norms_by_layer(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """A layer is the module that a parameter belongs to."""
     norms = defaultdict(list)
-    for name, tensor in tensors.items():
-        norms[name.rpartition(".")[0] or name].append(float(tensor.detach().float().norm()))
+    for name, norm in zip(tensors, pieces.norms([each.float() for each in tensors.values()]), strict=True):
+        norms[name.rpartition(".")[0] or name].append(float(norm))
     return {layer: math.hypot(*values) for layer, values in norms.items()}
 
 

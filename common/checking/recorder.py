@@ -15,6 +15,7 @@ from common.data import Share
 from common.data.shares import Collate
 from common.training import Objective, Stepper, Task
 from common.training.fingerprints import digest_of
+from common.training.pieces import whole
 from common.training.step import StepResult
 
 
@@ -70,7 +71,7 @@ class Recorder:
         stored = sorted(model.state_dict(prefix="model.").items(), key=lambda pair: pair[0] not in buffers)
         for name, tensor in stored:
             own_kind: Kind = "buffer" if name in buffers and kind == "weight" else kind
-            self.record.note(Place(own_kind, self._step, name), digest_of(tensor))
+            self.record.note(Place(own_kind, self._step, name), digest_of(whole(tensor)))
 
     def begin_step(self, step: int, share: Share) -> Share:
         """Returns the share as the recipe's own collate function would have given it."""

@@ -94,7 +94,7 @@ def _go_back(run: Path, step: int, stepper: Stepper, plan: Plan) -> Progress:
     fork = world.on_main(lambda: recorded_fork(run))
     if fork and step <= fork["step"]:
         raise InputError(f"step {step} came before the fork, so replay {fork['parent']}")
-    if state := world.on_main(lambda: checkpoints.load_newest(run / "checkpoints", step - 1)):
+    if state := checkpoints.newest(run / "checkpoints", world, step - 1):
         return go_back_to(state, stepper, plan)
     if fork:
         return load_parent(run, Path(fork["parent"]), fork["step"], stepper, plan)

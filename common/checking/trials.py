@@ -1,5 +1,6 @@
 """One of the short runs that `samestep verify` compares. It writes only into a scratch folder."""
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def take(module: str, trial: Trial, evaluates: bool, scratch: Path, settings: Se
     recorder.watch(stepper)
 
     if trial == "resumed":
-        state = world.on_main(lambda: checkpoints.load_newest(scratch))
+        state = checkpoints.newest(scratch, world)
         assert state
         progress = go_back_to(state, stepper, plan)
     else:
@@ -47,6 +48,13 @@ def take(module: str, trial: Trial, evaluates: bool, scratch: Path, settings: Se
 
     record = Record(dict(recorder.record.seen))  # The check of the cut is no part of the run.
     if trial == "first":
+        if (
+            settings.sharding().shard
+        ):  # That check is in fp32, which the blocks of a sharded model may not be.
+            plain = replace(settings, shard=False, shard_within_nodes=False)
+            model, task = task_of(module, plain, world)
+            trained, stepper = stepper, starting.make_stepper(model, task, plain, world)
+            stepper.load_state_dict(checkpoints.copy_to_cpu(trained.state_dict()))
         record.cut_fault = dependence_on_the_cut(stepper, task, next(plan.steps()))
     record.write(scratch / f"{trial}-{world.rank}.json")
 

@@ -1,6 +1,7 @@
 """Reads a user's Accelerate config as defaults for our own settings, or refuses it."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from common.runtime.errors import InputError
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _REFUSED = {
     "DEEPSPEED": "DeepSpeed",
-    "FSDP": "FSDP",
     "MEGATRON_LM": "Megatron-LM",
     "deepspeed_config": "DeepSpeed",
-    "fsdp_config": "FSDP",
     "megatron_lm_config": "Megatron-LM",
     "parallelism_config": "parallelism_config",
     "mpirun_config": "mpirun",
 }
+# Accelerate's config names a strategy, or gives its number.
+_UNSHARDED, _WITHIN_NODES = {"no_shard", "3"}, {"hybrid_shard", "hybrid_shard_zero2", "4", "5"}
 
 
 def find_config(given: str | Path | None) -> Path | None:
@@ -36,7 +37,12 @@ def defaults(launcher: str | None, given: str | None) -> dict[str, Any]:
     """What Accelerate's config says. Inside `accelerate launch`, its variables say it."""
     if launched.starter() == "accelerate":
         names = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND")
-        return _arithmetic("accelerate launch", *map(os.environ.get, names))
+        stated = _arithmetic("accelerate launch", *map(os.environ.get, names))
+        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+            stated |= _sharding(
+                "accelerate launch", {name.lower(): text for name, text in os.environ.items()}
+            )
+        return stated
     path = find_config(given) if launcher == "accelerate" or given else None
     return _read(path) if path else {}
 
@@ -47,14 +53,15 @@ def _read(path: Path) -> dict[str, Any]:
         kind = str(config["distributed_type"] or "NO")  # To YAML, an unquoted NO is false.
         nodes, processes = int(config.get("num_machines") or 1), int(config.get("num_processes") or 0)
         backend = (config.get("dynamo_config") or {}).get("dynamo_backend") or config.get("dynamo_backend")
+        fsdp = dict(config.get("fsdp_config") or {})
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is not a config that `accelerate config` would write: {error!r}") from None
     unfit = [name for key, name in _REFUSED.items() if kind == key or config.get(key)]
     asked = (kind, config.get("compute_environment", "LOCAL_MACHINE"))
-    unfit += [name for name in asked if name not in ("NO", "MULTI_GPU", "MULTI_CPU", "LOCAL_MACHINE")]
+    unfit += [name for name in asked if name not in ("NO", "MULTI_GPU", "MULTI_CPU", "FSDP", "LOCAL_MACHINE")]
     if unfit:
         raise InputError(
-            f"{path} asks for {unfit[0]}, but the promises hold only for DDP on GPUs or CPUs."
+            f"{path} asks for {unfit[0]}, but the promises hold only for DDP and FSDP on GPUs or CPUs."
             " Name another file with --accelerate-config, or use --launcher torchrun."
         )
     if processes > 0 and processes % nodes:
@@ -70,7 +77,39 @@ def _read(path: Path) -> dict[str, Any]:
             "master_port": config.get("main_process_port"),
         }
     stated = {name: value for name, value in found.items() if value is not None}
+    if kind == "FSDP":
+        stated |= _sharding(str(path), fsdp)
     return stated | _arithmetic(str(path), config.get("mixed_precision"), backend)
+
+
+def _sharding(source: str, fsdp: Mapping[str, Any]) -> dict[str, Any]:
+    """How modules are wrapped and states are saved is ours to say, so those keys have no effect."""
+
+    def said(key: str) -> str:
+        return str(fsdp.get(f"fsdp_{key}")).lower()
+
+    if said("offload_params") == "true":
+        raise InputError(f"{source} asks for fsdp_offload_params, but --shard keeps its shards on the device")
+    strategy = {said("sharding_strategy"), said("reshard_after_forward")}
+    stated = {
+        "shard": not strategy & _UNSHARDED,
+        "shard_within_nodes": bool(strategy & _WITHIN_NODES),
+        "activation_checkpointing": said("activation_checkpointing") == "true",
+    }
+    return {name: value for name, value in stated.items() if value}
+
+
+def variables_for_ranks(path: Path | None) -> dict[str, str]:
+    """A config's FSDP settings, which Accelerate does not pass on when it is told to start plain DDP."""
+    stated = _read(path) if path else {}
+    if not stated.keys() & {"shard", "activation_checkpointing"}:
+        return {}
+    within_nodes = "HYBRID_SHARD" if "shard_within_nodes" in stated else "FULL_SHARD"
+    return {
+        "ACCELERATE_USE_FSDP": "true",
+        "FSDP_SHARDING_STRATEGY": within_nodes if "shard" in stated else "NO_SHARD",
+        "FSDP_ACTIVATION_CHECKPOINTING": str("activation_checkpointing" in stated).lower(),
+    }
 
 
 def _arithmetic(source: str, precision: Any, backend: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from common.settings import flag
 from common.settings.fine_tuning import FineTuning
 from common.settings.kinds import is_by_hardware
 from common.settings.launch import Launch
+from common.settings.sharding import Sharding
 
 _FIRST = "Data and model"
 GROUPS = {
@@ -28,6 +29,7 @@ GROUPS = {
     "The same run anywhere": "seed micro_batches exact",
     "Speed and memory": "device precision tf32 compile workers threads device_batch device_tokens eval_batch"
     " cache_dir profile",
+    "A model too large for one GPU": " ".join(field.name for field in fields(Sharding)),
     "Logging": "log_every wandb tensorboard trace",
     "Saving, stopping and resuming": "save_every keep stop_at time_limit resume_only fork fork_step"
     " skip_steps exclude_rows plan_only rows_of",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.cli import network
-from common.cli.accelerate_config import find_config
+from common.cli.accelerate_config import find_config, variables_for_ranks
 from common.runtime.errors import InputError
 from common.runtime.launched import FOLDER_VARIABLE, STORE_VARIABLE
 from common.settings import Machine
@@ -71,11 +71,11 @@ def _accelerate(machine: Machine, module_and_flags: list[str], scratch: Path) ->
     words.append(f"--dynamo_backend={'inductor' if getattr(machine, 'compile', False) else 'no'}")
     if machine.nproc * nodes > 1:
         words.append("--multi_gpu")  # Also for the CPU: with --cpu, Accelerate starts one process in silence.
-    variables = {}
+    variables = variables_for_ranks(config)
     if nodes == 1:
         words += ["--rdzv_backend=c10d", "--rdzv_conf=store_type=file", "--main_process_port=0"]
         # Accelerate has no flags for these, but the torchrun inside it reads them.
-        variables = {"PET_RDZV_ENDPOINT": f"{scratch}/launcher", "PET_LOCAL_ADDR": "127.0.0.1"}
+        variables |= {"PET_RDZV_ENDPOINT": f"{scratch}/launcher", "PET_LOCAL_ADDR": "127.0.0.1"}
         variables |= _on_one_machine(scratch)
     else:
         words += ["--rdzv_backend=static", f"--machine_rank={machine.node_rank}"]

@@ -252,7 +252,9 @@ class Settings(Sharding, FineTuning, Machine):
         self.check_fine_tuning()
         self.check_sharding()
         if self.sharding().shard and self.chosen_launcher == "horovod":
-            raise InputError("Horovod can't --shard, which needs torch.distributed. Use torchrun or Accelerate.")
+            raise InputError(
+                "Horovod can't --shard, which needs torch.distributed. Use torchrun or Accelerate."
+            )
         for first, second in self.ALTERNATIVES[:2]:
             if (getattr(self, first) is None) == (getattr(self, second) is None):
                 raise InputError(f"give either {flag(first)} or {flag(second)}")

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from common.settings import Settings
+from common.training.loading import read_like
+from common.training.pieces import local
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,8 @@ class WeightAverage:
             return
         # A young exponential average forgets faster, or it would hold the initial weights for long.
         weight = max(1 - ema, 9 / (9 + self._snapshots)) if ema else 1 / self._snapshots
-        torch._foreach_lerp_(list(self._average.values()), list(self._weights.values()), weight)
+        averages, weights = (list(map(local, each.values())) for each in (self._average, self._weights))
+        torch._foreach_lerp_(averages, weights, weight)
 
     def announce(self, done: int, total: int) -> None:
         """Says at the start where the mean will have fewer snapshots than --average-last asks for."""
@@ -93,7 +96,7 @@ class WeightAverage:
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         self._snapshots = state["snapshots"] if state else 0
         self._average = {
-            name: torch.empty_like(tensor).copy_(state["weights"][name])
+            name: read_like(state["weights"][name], tensor).to(tensor.device, copy=not tensor.ndim)
             for name, tensor in self._weights.items()
             if state
         }

@@ -13,7 +13,6 @@ from common.files.atomic import new_folder
 from common.runtime.errors import InputError, RunFailed
 from common.runtime.runs import MODEL_RECORD, read_record, write_record
 from common.training import lora
-from common.training.checkpoints import copy_to_cpu
 from common.training.task import Task, Validation, choose_metric
 
 
@@ -26,7 +25,13 @@ def require_finite(weights: Mapping[str, Tensor], step: int) -> None:
 
 def save_weights(model: nn.Module, folder: Path) -> None:
     """Writes model.safetensors, for a recipe whose model has no way of its own."""
-    save_file(copy_to_cpu(model.state_dict()), folder / "model.safetensors", {"format": "pt"})
+    weights, places = {}, set()
+    for name, tensor in model.state_dict().items():
+        # Safetensors refuses tied weights and other strides. All else is saved from where it lies.
+        is_tied = tensor.untyped_storage().data_ptr() in places
+        places.add(tensor.untyped_storage().data_ptr())
+        weights[name] = tensor.to("cpu", copy=is_tied).contiguous()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

@@ -7,34 +7,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-
 from common.reports.model_card import write_model_card
 from common.reports.run_report import Summaries
+from common.runtime import stopping
 from common.runtime.errors import InputError
 from common.settings import Settings
-from common.training import exports, lora
+from common.training import exports, loading, lora
 from common.training.checkpoints import copy_to_cpu
 from common.training.evaluation import Scores, report_scores
+from common.training.step import Stepper
 from common.training.task import Task, Validation
 from common.training.tracking import Tracker
-from common.world import World
 
 log = logging.getLogger(__name__)
 
 
 def finish(
-    folder: Path,
-    model: nn.Module,
-    task: Task,
-    step: int,
-    validated: Mapping[str, Scores],
-    settings: Settings,
-    world: World,
-    tracker: Tracker,
+    folder: Path, stepper: Stepper, task: Task, step: int, validated: Mapping[str, Scores], tracker: Tracker
 ) -> None:
     """`validated` has the scores that this step has already. Every rank calls this."""
-    world.on_main(lambda: exports.export(folder / "final", model, task, step))
+    settings, world = stepper.settings, stepper.world
+    with stepper.whole_on_main():
+        world.on_main(lambda: exports.export(folder / "final", stepper.model, task, step))
     scores = {name: validated.get(name) or evaluate() for name, evaluate in task.evaluations.items()}
     best = world.on_main(lambda: exports.best_so_far(folder))
 
@@ -44,7 +38,7 @@ def finish(
     if best and task.validation:
         steps["best"], summaries["best"] = best["step"], summaries["final"]
         if best_differs := best["step"] != step:
-            summaries["best"] = _by_set(best, task.validation) | _test_best(folder, model, task, world)
+            summaries["best"] = _by_set(best, task.validation) | _test_best(folder, stepper, task)
     of_best, outcome = summaries.get("best", {}), list(_outcome(steps, summaries, task))
     more_scores = {f"{name}, best/": of for name, of in of_best.items()} if best_differs else {}
     tracker.report(step, scores, task.show, outcome, more_scores)
@@ -73,28 +67,38 @@ def _test_sets(task: Task) -> list[str]:
     return [name for name in task.evaluations if name not in chosen_by]
 
 
-def _test_best(folder: Path, model: nn.Module, task: Task, world: World) -> dict[str, dict[str, float]]:
+def _test_best(folder: Path, stepper: Stepper, task: Task) -> dict[str, dict[str, float]]:
     if not ((reload := task.reload) and _test_sets(task)):
         return {}
     log.info("scoring best/ on %s", ", ".join(_test_sets(task)))
     try:
-        # Only rank 0 is sure to see the run folder.
-        weights = world.on_main(lambda: reload(folder / "best").state_dict())
+        weights = loading.from_main(stepper.world, lambda: reload(folder / "best").state_dict())
     except InputError as error:  # That is no reason to leave the run unfinished.
         log.warning("best/ is not scored: %s", error)
         return {}
-    with lora.merged(model), _borrowing(model, weights):
+    with _borrowing(stepper, weights):
         return {name: task.evaluations[name]().summary() for name in _test_sets(task)}
 
 
 @contextmanager
-def _borrowing(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    own = copy_to_cpu(model.state_dict())
+def _borrowing(stepper: Stepper, weights: Mapping[str, Any]) -> Iterator[None]:
+    model = stepper.model
+    with stepper.changing_weights():
+        own = copy_to_cpu(model.state_dict())
+        loading.load_weights(model, lora.with_idle_adapters(model, weights))
     try:
-        model.load_state_dict(weights)
         yield
-    finally:
-        model.load_state_dict(own)
+    except (
+        stopping.Interrupted
+    ):  # Any other error is one rank's alone, which then must not wait for the rest.
+        _give_back(stepper, own)
+        raise
+    _give_back(stepper, own)
+
+
+def _give_back(stepper: Stepper, weights: Mapping[str, Any]) -> None:
+    with stepper.changing_weights():
+        loading.load_weights(stepper.model, weights)
 
 
 def _by_set(best: Mapping[str, Any], validation: Validation) -> dict[str, dict[str, Any]]:

@@ -69,7 +69,7 @@ def load_parent(folder: Path, parent: Path, step: int, stepper: Stepper, plan: P
     if step == 0:
         return Progress().with_length(settings, plan)
     record, same_data = world.on_main(lambda: (read_record(parent / RUN_RECORD), _same_data(folder, parent)))
-    state = world.on_main(lambda: checkpoints.load_newest(parent / "checkpoints", step))
+    state = checkpoints.newest(parent / "checkpoints", world, step)
     if state is None:
         raise InputError(f"{parent} no longer has its checkpoint of step {step}")
     _check_shapes(state["model"], parent, stepper)

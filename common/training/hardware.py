@@ -15,7 +15,7 @@ from common.world import World
 
 log = logging.getLogger(__name__)
 
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def describe(world: World) -> Hardware:
@@ -64,7 +64,7 @@ def configure(threads: int | None, exact: bool, tf32: bool = False) -> None:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
+    return torch.autocast(device.type, HALF_TYPES.get(precision), enabled=precision in HALF_TYPES)
 
 
 def loader_for(

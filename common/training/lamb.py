@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from common.training.pieces import local, norms
+
 
 class Lamb(torch.optim.Optimizer):
     """A group with `"adapt": False`, as for biases and norms, takes AdamW's plain step."""
@@ -32,7 +34,9 @@ class Lamb(torch.optim.Optimizer):
         )
         update = (mean / (variance.sqrt() + group["eps"])).add_(parameter, alpha=group["weight_decay"])
         if group["adapt"]:
-            weight_norm, update_norm = parameter.norm(), update.norm()
+            weight_norm, update_norm = norms([parameter, update])
             # Weights that start at zero must be able to leave it. An `if` here would wait for the GPU.
-            update *= torch.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1)
+            local(update).mul_(
+                torch.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1)
+            )
         parameter.sub_(update, alpha=group["lr"])

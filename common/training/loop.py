@@ -15,7 +15,7 @@ from common.runtime import logs, stopping
 from common.runtime.errors import DiskFull, Planned, RunFailed, Stopped
 from common.settings import Settings
 from common.settings.command import command_of
-from common.training import exports, out_of_memory, starting
+from common.training import exports, out_of_memory, pieces, starting
 from common.training.copies import Lookahead
 from common.training.course import Course
 from common.training.evaluation import Scores, summarise
@@ -55,7 +55,7 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         log.info("%s is finished already; its scores are in results.json. A new --out trains anew.", folder)
         return folder
 
-    with world.pulse.watched(), ExitStack() as stack:
+    with world.pulse.watched(), pieces.mixing_explained(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         if world.is_main:
             stack.enter_context(logs.also_to(folder / "train.log"))
@@ -69,7 +69,7 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
             folder, origin, progress.step, progress.total, settings, world, task.length_unit, command
         )
         stack.callback(tracker.close)
-        saver = Saver(folder / "checkpoints", settings.keep, tracker.make_durable)
+        saver = Saver(folder / "checkpoints", settings.keep, tracker.make_durable, stepper.writers)
         stack.callback(saver.close)
         _Loop(task, plan, cutter, stepper, progress, folder, settings, world, tracker, saver).run()
     return folder
@@ -102,10 +102,7 @@ class _Loop(Course):
         try:
             # An invocation that has taken no step must get this done, or the run might never end.
             with stopping.interruptible(self.progress.step > first_step), self.stepper.evaluating():
-                model, step = self.stepper.model, self.progress.step
-                finish(
-                    self.folder, model, self.task, step, self.scores, self.settings, self.world, self.tracker
-                )
+                finish(self.folder, self.stepper, self.task, self.progress.step, self.scores, self.tracker)
         except stopping.Interrupted:
             raise Stopped(
                 f"stopped while scoring the final model. The same command finishes {self.folder}."
@@ -189,7 +186,10 @@ class _Loop(Course):
             merit = self.world.on_main(lambda: exports.merit(summary, validation))
             if progress.best_score is None or merit > progress.best_score:
                 model, step = self.stepper.model, progress.step
-                self.world.on_main(lambda: exports.export_if_best(self.folder, model, task, step, summary))
+                with self.stepper.whole_on_main():
+                    self.world.on_main(
+                        lambda: exports.export_if_best(self.folder, model, task, step, summary)
+                    )
                 progress.best_score, progress.validations_since_best = merit, 0
             else:
                 progress.validations_since_best += 1
@@ -200,16 +200,21 @@ class _Loop(Course):
         if step == 1 or _comes_every(self.settings.log_every, step) or is_done or validates or result.skipped:
             summary = summarise(self.scores) if self.scores else None
             self.tracker.record(step, share.step.epoch, lr, result, summary, self.progress.take_losses())
-        if self.scores and not is_done and self.tracker.report_is_due:
+        # Only rank 0 has the report's clock, but sharded weights take every rank to evaluate.
+        if self.scores and not is_done and self.world.from_main(self.tracker.report_is_due):
             with self.stepper.evaluating():
                 self.tracker.report(step, self.scores, self.task.show)
 
     def _save(self, wait: bool) -> None:
         """Without `wait`, training goes on while a thread writes the checkpoint."""
-        step = self.progress.step
-        self.world.on_main(lambda: self.saver.start(step, snapshot(self.stepper, self.progress, self.plan)))
-        if wait:
-            self.world.on_main(self.saver.wait)
+
+        def save() -> None:
+            if self.stepper.writers:
+                self.saver.start(self.progress.step, snapshot(self.stepper, self.progress, self.plan))
+            if wait:
+                self.saver.wait()
+
+        self.world.on_all(save)
         self.saved_at = time.monotonic()
 
     def _catch_up(self) -> None:

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,22 +55,38 @@ def _targets(model: nn.Module, wanted: FineTuning, blocks: Sequence[nn.Module]) 
 
 
 @contextmanager
-def merged(model: nn.Module) -> Iterator[None]:
-    """Inside, the model is its plain self with the adapters added into its weights, as others load it."""
-    adapted: dict[str, Any] = {}
-    if "peft" in sys.modules:
-        adapted = {name: m for name, m in model.named_modules() if _ADAPTER in getattr(m, "lora_A", ())}
+def merged(model: nn.Module, in_place: bool = False) -> Iterator[None]:
+    """Inside, the model is its plain self with the adapters added into its weights, as others load it.
+
+    `in_place` spares a copy of weights that are thrown away afterwards.
+    """
+    adapted = _adapted_layers(model)
     # Subtracting the adapters again would round, so the weights are put back as they were.
     weights = {name: layer.base_layer.weight for name, layer in adapted.items()}
     try:
         with torch.no_grad():
             for name, layer in adapted.items():
-                layer.base_layer.weight = nn.Parameter(
-                    weights[name] + layer.get_delta_weight(_ADAPTER), False
-                )
+                add = weights[name].add_ if in_place else weights[name].add
+                layer.base_layer.weight = nn.Parameter(add(layer.get_delta_weight(_ADAPTER)).data, False)
                 model.set_submodule(name, layer.base_layer)
         yield
     finally:
         for name, layer in adapted.items():
             layer.base_layer.weight = weights[name]
             model.set_submodule(name, layer)
+
+
+def with_idle_adapters(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain model's weights, as `model` loads them: under its names, and with adapters that add nothing."""
+    adapted, renamed = _adapted_layers(model), {}
+    for name, value in weights.items():
+        layer, _, last = name.rpartition(".")
+        renamed[f"{layer}.base_layer.{last}" if layer in adapted else name] = value
+    adapters = {name: each for name, each in model.state_dict().items() if _ADAPTER in name.split(".")}
+    return renamed | {name: torch.zeros(each.shape) for name, each in adapters.items()}
+
+
+def _adapted_layers(model: nn.Module) -> dict[str, Any]:
+    if "peft" not in sys.modules:
+        return {}
+    return {name: m for name, m in model.named_modules() if _ADAPTER in getattr(m, "lora_A", ())}

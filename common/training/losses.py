@@ -48,7 +48,7 @@ class MeanOfSums:
         self._totals = totals.masked_fill(totals == 0, 1)
         self._step = [step] if self._objective.takes_step else []
 
-    def of_micro_batch(self, module: nn.Module, index: int, batch: Any) -> tuple[Tensor, Tensor]:
+    def of_micro_batch(self, module: Callable[..., Tensor], index: int, batch: Any) -> tuple[Tensor, Tensor]:
         """What to differentiate, and the micro-batch's part of each term."""
         terms = module(batch, *self._step) / self._totals
         if not (metrics := self._objective.metrics):
@@ -150,7 +150,7 @@ class WholeStepLoss:
             [each[places].reshape(len(places), -1) for each in self._gradients.values()], 1
         ).norm(dim=1)
 
-    def of_micro_batch(self, module: nn.Module, index: int, batch: Any) -> tuple[Tensor, Tensor]:
+    def of_micro_batch(self, module: Callable[..., Tensor], index: int, batch: Any) -> tuple[Tensor, Tensor]:
         # What belongs to the step as a whole goes with its first micro-batch, and so is counted once.
         return module(batch, index), self._terms if index == 0 else torch.zeros_like(self._terms)
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.training.pieces import is_sharded, local, own_part, whole
+
 _MOMENTUM, _ITERATIONS = 0.95, 5
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 
@@ -37,17 +39,20 @@ class Muon(torch.optim.AdamW):
 
     def _orthogonalised_step(self, group: dict[str, Any]) -> None:
         # A Transformer has few shapes, and one batched product is much faster than many small ones.
-        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for parameter in group["params"]:
+        batches: dict[object, list[Tensor]] = defaultdict(list)
+        for place, parameter in enumerate(group["params"]):
             if parameter.grad is not None:
-                by_shape[parameter.shape].append(parameter)
-        for parameters in by_shape.values():
+                # Sharded matrices go one by one, since memory may not hold all of a shape.
+                batches[place if is_sharded(parameter) else parameter.shape].append(parameter)
+        for parameters in batches.values():
             # A convolution counts as a matrix with one row for each output channel.
-            directions = orthogonalised(torch.stack([self._nesterov(each).flatten(1) for each in parameters]))
+            directions = orthogonalised(
+                torch.stack([whole(self._nesterov(p)).flatten(1) for p in parameters])
+            )
             size = group["lr"] * 0.2 * max(directions.shape[1:]) ** 0.5
             for parameter, direction in zip(parameters, directions, strict=True):
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.sub_(direction.reshape(parameter.shape), alpha=size)
+                rows = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+                rows.sub_(own_part(direction.reshape(parameter.shape), parameter), alpha=size)
 
     def _nesterov(self, parameter: Any) -> Tensor:
         state = self.state[parameter]

@@ -10,7 +10,7 @@ from torch import nn
 
 from common.runtime.errors import InputError
 from common.settings import Settings
-from common.training import anatomy
+from common.training import anatomy, pieces
 from common.training.lamb import Lamb
 from common.training.muon import Muon
 
@@ -20,14 +20,18 @@ def make_optimizer(
 ) -> torch.optim.Optimizer:
     """The optimizer that the settings describe. `head` and `blocks` are as in `Task`."""
     groups = parameter_groups(model, settings, head, blocks)
+    # The fused kernels round a tensor's last values otherwise than the rest, and shards move those.
+    is_sharded = any(map(pieces.is_sharded, model.parameters()))
+    kernels: Any = {"foreach" if is_sharded and settings.exact else "fused": True}
     match settings.optimizer:
-        case "sgd":
-            return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=True)
+        case "sgd":  # Its fused kernel takes no shards at all.
+            kernels = {"foreach": True} if is_sharded else kernels
+            return torch.optim.SGD(groups, settings.lr, settings.momentum, **kernels)
         case "muon":
-            return Muon(groups, settings.lr, settings.betas, settings.eps, fused=True)
+            return Muon(groups, settings.lr, settings.betas, settings.eps, **kernels)
         case "lamb":
             return Lamb(groups, settings.lr, settings.betas, settings.eps)
-    return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+    return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, **kernels)
 
 
 def parameter_groups(

@@ -8,6 +8,10 @@ import torch
 
 from common.runtime.errors import OutOfMemory, RunFailed
 
+_LAST_RESORTS = (
+    "Try shorter rows, a smaller model, --precision bf16, or training with --shard on several GPUs."
+)
+
 
 @contextmanager
 def explained(
@@ -22,7 +26,7 @@ def explained(
             raise
         message = f"out of memory with {rows} rows at a time ({str(error).strip()})"
         if rows <= 1:
-            raise RunFailed(f"{message}\nTry shorter rows, a smaller model, or --precision bf16.") from None
+            raise RunFailed(f"{message}\n{_LAST_RESORTS}") from None
         if not (micro_batches and run):
             raise OutOfMemory(f"{message}\nThis goes on with fewer:", [limit, str(rows // 2)]) from None
         flags = ["--micro-batches", str(2 * micro_batches), "--out", f"{run}-k{2 * micro_batches}"]

@@ -1,7 +1,8 @@
 """What `train()` does before its first step: checks, notices, building the stepper, and restoring it."""
 
 import logging
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +60,20 @@ def fit_to_machine(task: Task, plan: Plan, cutter: Cutter, settings: Settings, w
 def make_stepper(model: nn.Module, task: Task, settings: Settings, world: World) -> Stepper:
     blocks = find_blocks(model) if task.blocks is None else task.blocks
     adapt_model(model, settings, task.head, blocks)
-    for module in (model, *task.state.values()):
+    make: Callable[..., Stepper] = partial(Stepper, model)
+    if settings.sharding().shard:
+        from common.training import sharding  # FSDP is slow to import.
+
+        make = partial(sharding.ShardedStepper, sharding.shard_model(model, blocks, settings, world))
+    else:
+        model.to(world.device)
+    for module in task.state.values():
         if isinstance(module, nn.Module):
             module.to(world.device)
     optimizer = (
         task.optimizer(model) if task.optimizer else make_optimizer(model, settings, task.head, blocks)
     )
-    stepper = Stepper(model, optimizer, task.objective, settings, world, task.state)
+    stepper = make(optimizer, task.objective, settings, world, task.state)
     stepper.updater.check()
     stepper.state_dict()  # What can't be saved should not come out only at the first checkpoint.
     return stepper
@@ -76,7 +84,7 @@ def restore(
 ) -> tuple[Progress, Path]:
     """Loads the run's newest checkpoint, else the forked run's. Also returns the run that it came from."""
     settings, world = stepper.settings, stepper.world
-    if state := world.on_main(lambda: checkpoints.load_newest(folder / "checkpoints")):
+    if state := checkpoints.newest(folder / "checkpoints", world):
         return resume(state, stepper, plan), folder
     # A fork that was killed before its first checkpoint is still a fork, whatever command starts it again.
     if parent := settings.fork or world.on_main(lambda: recorded_fork(folder).get("parent")):

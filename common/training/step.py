@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
@@ -17,6 +17,7 @@ from common.data.generators import HeldGenerators
 from common.data.machine import to_device
 from common.runtime.errors import InputError, RunFailed
 from common.settings import Settings
+from common.training import loading, pieces
 from common.training.averaging import WeightAverage
 from common.training.buffers import Buffers
 from common.training.fingerprints import bit_sums, digest_of
@@ -115,17 +116,26 @@ class Stepper:
         """The index of the latest one that this rank has begun."""
         self._recomputes = settings.fine_tuning().activation_checkpointing
 
+        self.writers = World(world.device) if world.is_main else None
+        """The ranks that write a checkpoint together, if this is one of them."""
+
         self.loss: MeanOfSums | WholeStepLoss
         if isinstance(objective, WholeStepObjective):
-            if settings.compile:
-                raise InputError("a whole-step loss refuses --compile, whose two passes may draw other masks")
             self.loss = WholeStepLoss(model, objective, world, settings.seed)
         else:
             self.loss = MeanOfSums(model, objective)
-            if settings.compile:
-                self.loss.module.compile(dynamic=None if objective.steady_shapes else True)
-        self._in_order = SumInOrder(self.loss.module, self._parameters, world)
-        self._by_engine = None if settings.exact else SumByEngine(self.loss.module, world)
+        self._prepare_passes()
+
+    def _prepare_passes(self) -> None:
+        settings, module = self.settings, self.loss.module
+        if settings.sharding().shard:
+            raise InputError("a Stepper does not --shard its model. Use common.training.sharding's.")
+        if settings.compile:
+            if isinstance(self.objective, WholeStepObjective):
+                raise InputError("a whole-step loss refuses --compile, whose two passes may draw other masks")
+            module.compile(dynamic=None if self.objective.steady_shapes else True)
+        self._in_order = SumInOrder(module, self._parameters, self.world)
+        self._by_engine = None if settings.exact else SumByEngine(module, self.world)
 
     def step(
         self,
@@ -168,14 +178,20 @@ class Stepper:
             clip = self.settings.clip
             factor = (clip / grad_norm if 0 < clip < grad_norm else 1) / scale
             if factor != 1:
-                torch._foreach_mul_([_gradient_of(parameter) for parameter in self._parameters], factor)
-            seed_alike(self.settings.seed, self._steps_taken, "update", self.world.device)
-            self.updater.update(lr)
+                torch._foreach_mul_(self._own_gradients(), factor)
+            self._update(lr)
         requested = [votes > 0 for votes in outcome.requests]
         fingerprint = digest_of(outcome.bit_sums) if outcome.bit_sums and not skipped else None
         return StepResult(
             losses, grad_norm, skipped, requested, data_wait, outcome.rank_seconds, metrics, fingerprint
         )
+
+    def _own_gradients(self) -> list[Tensor]:
+        return [pieces.local(_gradient_of(parameter)) for parameter in self._parameters]
+
+    def _update(self, lr: float) -> None:
+        seed_alike(self.settings.seed, self._steps_taken, "update", self.world.device)
+        self.updater.update(lr)
 
     @property
     def _loss_scale(self) -> float:
@@ -200,33 +216,51 @@ class Stepper:
 
     def _backward(self, share: Share, stats_before: Tensor) -> dict[int, Tensor]:
         """Leaves the whole step's gradient on every rank. Returns each micro-batch's terms and statistics."""
-        world, reports, forward = self.world, {}, partial(self._forward, share, stats_before)
-
-        def backward(
-            index: int, module: nn.Module, factor: float, around: AbstractContextManager[None]
-        ) -> None:
-            self._times.start_pass()
-            loss, terms = forward(index, partial(self.loss.of_micro_batch, module, index))
-            if not (rows := len(share.micro_batches[index].draws)):  # A filler, for rows that were all None.
-                loss, terms = loss * 0, terms * 0
-            # Recomputing a block would update its BatchNorms a second time.
-            stats = self._buffers.read() if self._recomputes else None
-            loss = self._times.stop_after_backward(loss * (self._loss_scale * factor))
-            with world.pulse.watched(), around:
-                loss.backward()
-            stats = self._buffers.read() if stats is None else stats
-            reports[index] = torch.cat([terms.detach(), stats * (rows / len(share.step))])
-
         self.optimizer.zero_grad()
         for parameter in self._parameters:  # The optimizer need not have them all.
             parameter.grad = None
         # The counts of all ranks come first, so that each micro-batch can be divided by them at once.
         totals = self._times.sum_beside(self.loss.counts(share))
-        self.loss.begin(share, self._steps_taken, totals, forward)
+        self.loss.begin(share, self._steps_taken, totals, partial(self._forward, share, stats_before))
+        return self._take_passes(share, stats_before)
+
+    def _take_passes(self, share: Share, stats_before: Tensor) -> dict[int, Tensor]:
+        reports = {}
+
+        def backward(index: int, *how: Any) -> None:
+            reports[index] = self._pass(share, stats_before, index, *how)
+
         # DDP would wait for ever on a rank without a micro-batch, so such a step goes round it.
-        way = self._by_engine if self._by_engine and share.count >= world.size else self._in_order
+        way = self._by_engine if self._by_engine and share.count >= self.world.size else self._in_order
         way.run(share, backward)
         return reports
+
+    def _pass(
+        self,
+        share: Share,
+        stats_before: Tensor,
+        index: int,
+        module: Callable[..., Tensor],
+        factor: float = 1,
+        around: AbstractContextManager[None] | None = None,
+    ) -> Tensor:
+        """Forward and backward. Returns the micro-batch's terms and statistics."""
+        self._times.start_pass()
+        compute = partial(self.loss.of_micro_batch, module, index)
+        loss, terms = self._forward(share, stats_before, index, compute)
+        if not (rows := len(share.micro_batches[index].draws)):  # A filler, for rows that were all None.
+            loss, terms = loss * 0, terms * 0
+        # Recomputing a block would update its BatchNorms a second time.
+        stats = self._buffers.read() if self._recomputes else None
+        loss = self._times.stop_after_backward(loss * (self._loss_scale * factor))
+        with self.world.pulse.watched(), around or nullcontext():
+            loss.backward()
+        stats = self._buffers.read() if stats is None else stats
+        return torch.cat([terms.detach(), stats * (rows / len(share.step))])
+
+    def _measure(self, gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The gradient's norm, and in an exact run its `bit_sums`."""
+        return nn.utils.get_total_norm(gradients), bit_sums(gradients) if self.settings.exact else None
 
     def _add_up(
         self,
@@ -237,8 +271,8 @@ class Stepper:
         load_next: Callable[[], object] | None,
     ) -> tuple[_Outcome, Tensor]:
         """Sums all that the ranks have to tell each other in one collective. Also returns the buffers."""
-        gradients = [_gradient_of(parameter) for parameter in self._parameters]
-        norm, changes = nn.utils.get_total_norm(gradients), self._buffers.changes
+        norm, bits = self._measure([_gradient_of(parameter) for parameter in self._parameters])
+        changes = self._buffers.changes
         counts = torch.tensor([*requests, share.missing], dtype=torch.float64)
         own = torch.cat([counts.to(self.world.device, non_blocking=True), changes])
         widths = [len(requests), 1, len(changes), len(self.loss.names), stats_size]
@@ -249,8 +283,7 @@ class Stepper:
         for index, report in reports.items():
             table[index % rows, len(own) :] += report
         *sums, stats = self.world.sum(table).sum(dim=0).split(widths)
-        bits = bit_sums(gradients) if self.settings.exact else stats[:0]
-        parts = [norm[None], *sums, self._times.of_all_ranks, bits]
+        parts = [norm[None], *sums, self._times.of_all_ranks, stats[:0] if bits is None else bits]
         return _Outcome.read(parts, load_next and partial(self._times.load, load_next)), stats
 
     def passes(self, share: Share) -> Iterator[tuple[int, dict[str, float]]]:
@@ -259,17 +292,22 @@ class Stepper:
         Yields each one's index and its part of each term, while the parameters hold its part of the gradient.
         """
         stats_before = self._buffers.begin()
-        forward = partial(self._forward, share, stats_before)
         totals = self._times.sum_beside(self.loss.counts(share))
-        self.loss.begin(share, self._steps_taken + 1, totals, forward)
-        for index in (index for index, part in share.micro_batches.items() if part.draws):
+        self.loss.begin(share, self._steps_taken + 1, totals, partial(self._forward, share, stats_before))
+        share = self._to_inspect(share)
+        for index in sorted(index for index, part in share.micro_batches.items() if part.draws):
             self.model.zero_grad()
-            loss, terms = forward(index, partial(self.loss.of_micro_batch, self.loss.module, index))
-            (loss * self._loss_scale).backward()
-            torch._foreach_div_([_gradient_of(parameter) for parameter in self._parameters], self._loss_scale)
+            terms = self._pass_alone(share, stats_before, index)[: len(self.loss.names)]
+            torch._foreach_div_(self._own_gradients(), self._loss_scale)
             named = zip(self.loss.names, terms.tolist(), strict=True)
             yield index, {name: term for name, term in named if name not in self.objective.metrics}
             self._buffers.undo(stats_before)
+
+    def _to_inspect(self, share: Share) -> Share:
+        return share
+
+    def _pass_alone(self, share: Share, stats_before: Tensor, index: int) -> Tensor:
+        return self._pass(share, stats_before, index, self.loss.module)
 
     def _reason_to_skip(
         self, share: Share, reports: Mapping[int, Tensor], loss: float, norm: float
@@ -304,6 +342,14 @@ class Stepper:
         with self.updater.evaluating(), self.average.applied():
             yield
 
+    def changing_weights(self) -> AbstractContextManager[None]:
+        """Around reading or changing the model's state within `evaluating`. Every rank enters this."""
+        return nullcontext()
+
+    def whole_on_main(self) -> AbstractContextManager[None]:
+        """Inside, rank 0's model has plain tensors to save. Every rank enters this."""
+        return nullcontext()
+
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values. The optimizer's settings are left out, so that a fork can change them."""
         return {
@@ -318,7 +364,8 @@ class Stepper:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
+        """Every rank calls this, with a whole state or with the outline of `checkpoints.newest`."""
+        loading.load_weights(self.model, state["model"])
         self.updater.load_state_dict(state)
         # Release 0.1 counted the steps only in the loop.
         self._steps_taken = state.get("steps_taken", state.get("progress", {}).get("step", 0))
@@ -326,19 +373,20 @@ class Stepper:
             self._scale = LossScale(**state["loss_scale"])
         self._bad_steps = list(state["bad_steps"])
         self.average.load_state_dict(state.get("average"))
-        self._buffers.load_state_dict(state.get("buffers", {}))
+        self._buffers.load_state_dict(loading.read_all(state.get("buffers", {})))
         for name, extra in self._extras.items():
             if name in state.get("extras", {}):
-                extra.load_state_dict(from_storable(state["extras"][name]))
+                extra.load_state_dict(from_storable(loading.read_all(state["extras"][name])))
             else:
                 log.warning("the checkpoint has no %s, so that starts afresh", name)
 
 
 def _copy_from_rank_0(module: nn.Module, world: World) -> None:
     for tensor in module.state_dict().values():
-        agreed = tensor.contiguous()
-        world.broadcast(agreed)
-        tensor.copy_(agreed)
+        if not pieces.is_sharded(tensor):  # Shards are cut from rank 0's weights.
+            agreed = tensor.contiguous()
+            world.broadcast(agreed)
+            tensor.copy_(agreed)
 
 
 def _gradient_of(parameter: nn.Parameter) -> Tensor:

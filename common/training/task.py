@@ -123,7 +123,7 @@ class Task:
     head: Sequence[str] = ()
     """Patterns for the names of the head's parameters, which get --head-lr and train beside LoRA."""
     blocks: Sequence[nn.Module] | None = None
-    """The model's repeated blocks from input to output, for --layer-decay, LoRA and activation
+    """The model's repeated blocks from input to output, for --shard, --layer-decay, LoRA and activation
     checkpointing. Default: found."""
 
     evaluations: Mapping[str, Callable[[], Scores]] = field(default_factory=dict)

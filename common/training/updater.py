@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from common.runtime.errors import InputError
+from common.training.loading import read_all, read_like
 from common.training.storable import from_storable, to_storable
 
 log = logging.getLogger(__name__)
@@ -97,19 +98,16 @@ class Updater:
         moments: dict[Any, Any] = {}
         for index, values in state["optimizer"].items():
             place = places.get(layout["parameters"][int(index)]) if index.isdecimal() else index
-            if place is not None:
-                moments[place] = from_storable(values)
+            if isinstance(place, int):
+                # Fused kernels need a moment laid out like its weight, and checkpoints hold contiguous ones.
+                moments[place] = from_storable(read_like(values, self._parameters[place]))
+            elif place is not None:
+                moments[place] = from_storable(read_all(values))
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
-        stored_groups = from_storable(state.get("optimizer_groups", []))
+        stored_groups = from_storable(read_all(state.get("optimizer_groups", [])))
         for group, stored in zip(self._optimizer.param_groups, stored_groups, strict=False):
             device = group["params"][0].device if group["params"] else None
             group.update({name: v.to(device) if isinstance(v, Tensor) else v for name, v in stored.items()})
-
-        # Checkpoints hold contiguous tensors, but fused kernels need a moment laid out like its parameter.
-        for parameter in self._parameters:
-            for name, value in (values := self._optimizer.state.get(parameter, {})).items():
-                if isinstance(value, Tensor) and value.shape == parameter.shape and name != "step":
-                    values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _is_state(name: str, value: Any, first: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.utils import patch_environment
 from torch import nn
 
 from common.data.environment import under_torchrun
@@ -14,7 +15,7 @@ from common.runtime.errors import InputError
 from common.world.base import World
 from common.world.distributed import DistributedWorld, ddp_options
 
-_ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
+_ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 
 
 class AccelerateWorld(DistributedWorld):
@@ -34,8 +35,10 @@ def join_accelerate(device: torch.device, local_rank: int, local_size: int) -> W
     for variable, name in _ENGINES.items():
         if os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() == "true":
             raise InputError(
-                f"Accelerate is set to use {name}, under which the promises don't hold. Use DDP."
+                f"Accelerate is set to use {name}, under which the promises don't hold. Use DDP or FSDP."
             )
+    # With this, transformers would leave the weights empty on all ranks but the first of a node.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     if under_torchrun():
         return AccelerateWorld(device, local_rank, local_size)
     alone = World(device)
@@ -50,7 +53,9 @@ class _Options(DistributedDataParallelKwargs):  # type: ignore[misc]
 
 def _accelerator_for(world: World) -> Any:
     # Autocast, loss scaling and compiling are the step's, so that they are the same under every launcher.
-    accelerator = Accelerator(cpu=world.device.type == "cpu", mixed_precision="no", dynamo_backend="no")
+    # So is sharding.
+    with patch_environment(accelerate_use_fsdp="false"):
+        accelerator = Accelerator(cpu=world.device.type == "cpu", mixed_precision="no", dynamo_backend="no")
     accelerator.ddp_handler = _Options()  # As an argument, it takes no subclass.
     if (accelerator.process_index, accelerator.num_processes) != (world.rank, world.size):
         raise InputError(

@@ -17,6 +17,8 @@ class Pulse:
 
     def __init__(self) -> None:
         self.beats = self.meetings = self.watchers = 0
+        self.before_meeting: Callable[[], None] | None = None
+        """What this rank owes the others before it may wait for them."""
 
     def beat(self) -> None:
         self.beats += 1
@@ -33,6 +35,14 @@ class Pulse:
 
     @contextmanager
     def meeting(self) -> Iterator[None]:
+        """Around a collective of the whole world."""
+        if self.before_meeting:
+            self.before_meeting()
+        with self.counted():
+            yield
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
         """Around a collective. All ranks count these alike, so the one that holds the rest up has fewest."""
         self.meetings += 1
         self.beat()
@@ -100,16 +110,18 @@ class World:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Does the work on rank 0 alone. Every rank waits for it, and gets its result or its Ending."""
-        outcome: Any = None
-        if self.is_main:
-            try:
-                outcome = work()
-            except Ending as ending:
-                outcome = ending
-        outcome = self.from_main(outcome)
+        outcome = self.from_main(_outcome_of(work) if self.is_main else None)
         if isinstance(outcome, Ending):
             raise outcome
         return cast(T, outcome)
+
+    def on_all(self, work: Callable[[], T]) -> list[T]:
+        """Does the work on every rank. Every rank gets all the results, or the first Ending among them."""
+        outcomes = self.gather(_outcome_of(work))
+        for outcome in outcomes:
+            if isinstance(outcome, Ending):
+                raise outcome
+        return outcomes
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """The module to call inside `gradient_pass`. The ranks' weights must agree already."""
@@ -128,3 +140,10 @@ class World:
 
     def close(self) -> None:
         """Leaves the world in good order. A rank that fails exits without this."""
+
+
+def _outcome_of(work: Callable[[], object]) -> Any:
+    try:
+        return work()
+    except Ending as ending:
+        return ending

@@ -129,6 +129,10 @@ class Config(Vocoding, Layout, Audio, Settings):
             )
         if self.exact and self.cuda_graphs:
             raise InputError("--exact refuses --cuda-graphs, which is not shown to give the same bits")
+        if self.shard and self.cuda_graphs:
+            raise InputError(
+                "--shard refuses --cuda-graphs, whose graphs need the weights to stay in one place"
+            )
         if self.language != Config.language and self.text != "phonemes":
             raise InputError(f"--language is for --text phonemes, and --text is {self.text}")
         if self.decoder == "durations":

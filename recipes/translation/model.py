@@ -119,6 +119,14 @@ def pretrained_translator(source: str | Path, directions: list[Direction], confi
     return Translator(model.train(), tokenizer, card.searching(config))
 
 
+def turn_off_layer_drop(model: Any) -> None:
+    """For --shard, under which all ranks must run the same layers."""
+    if halves := [module for module in model.modules() if getattr(module, "layerdrop", 0)]:
+        log.warning("--shard trains every layer in every pass, so this model's LayerDrop is turned off")
+    for half in halves:
+        half.layerdrop = 0.0
+
+
 def saved_translator(folder: Path, search: Search | None = None) -> Translator:
     """Opens what `Translator.save` wrote."""
     return Translator(*load(folder), Card.load(folder).searching(search or Search()))

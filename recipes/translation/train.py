@@ -13,7 +13,12 @@ from common.world import World
 from recipes.translation import data, vocabulary
 from recipes.translation.config import Config
 from recipes.translation.loss import loss_sum
-from recipes.translation.model import new_translator, pretrained_translator, saved_translator
+from recipes.translation.model import (
+    new_translator,
+    pretrained_translator,
+    saved_translator,
+    turn_off_layer_drop,
+)
 from recipes.translation.scoring import LOWER_IS_BETTER, METRICS, score, show
 from recipes.translation.tokens import Collator
 
@@ -33,6 +38,8 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         translator = new_translator(vocabulary.given_vocabulary(config.tokenizer), sets.directions, config)
     else:
         translator = new_translator(data.learnt_vocabulary(sets, summaries, config), sets.directions, config)
+    if config.shard:
+        turn_off_layer_drop(translator.model)
     tokenizer = translator.tokenizer
     training = data.tokenised(sets, summaries, tokenizer, translator.card, config)
 

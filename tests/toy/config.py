@@ -9,6 +9,8 @@ class Config(Settings):
     rows: int = 53
     noise: bool = True
     """Augmentation, dropout and BatchNorm."""
+    blocks: int = 0
+    """Residual blocks, which --shard needs."""
     nan_rows: tuple[int, ...] = ()
     loss_factor: float = 1.0
     scripted_scores: tuple[float, ...] = ()

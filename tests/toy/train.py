@@ -44,17 +44,32 @@ def collate(items):
     return {"rows": torch.tensor(rows), "values": pad_sequence(values, batch_first=True), "mask": mask}
 
 
-class Model(nn.Module):
+class Block(nn.Module):
     def __init__(self, noise):
+        super().__init__()
+        # Seven rows leave the last of five ranks without any.
+        self.norm, self.inner, self.outer = nn.LayerNorm(64), nn.Linear(64, 7), nn.Linear(7, 64)
+        self.dropout = nn.Dropout(0.1 * noise)
+
+    def forward(self, hidden):
+        return hidden + self.dropout(self.outer(self.inner(self.norm(hidden)).tanh()))
+
+
+class Model(nn.Module):
+    def __init__(self, noise, blocks=0):
         super().__init__()
         self.tokens = nn.Sequential(nn.Linear(4, 64), nn.LayerNorm(64), nn.Tanh(), nn.Dropout(0.2 * noise))
         self.token_head = nn.Linear(64, 4)
         self.norm = nn.BatchNorm1d(64) if noise else nn.Identity()
         self.image_head = nn.Conv2d(4, 3, 3).to(memory_format=torch.channels_last)
         self.unused = nn.Linear(2, 2)
+        self.blocks = nn.ModuleList(Block(noise) for _ in range(blocks))
 
     def forward(self, batch):
-        hidden = self.tokens(batch["values"]) * batch["mask"][..., None]
+        hidden = self.tokens(batch["values"])
+        for block in self.blocks:
+            hidden = block(hidden)
+        hidden = hidden * batch["mask"][..., None]
         pooled = self.norm(hidden.sum(1) / batch["mask"].sum(1, keepdim=True))
         return self.token_head(hidden), self.image_head(pooled.view(-1, 4, 4, 4)).mean((2, 3))
 
@@ -79,7 +94,7 @@ def objective(config):
 
 def make_model(config):
     seed_generators(key(config.seed, Purpose.INITIAL_WEIGHTS))
-    return Model(config.noise)
+    return Model(config.noise, config.blocks)
 
 
 def classify(model, batch):

@@ -1,0 +1,154 @@
+"""The all-gathers and reduce-scatters that FSDP makes in a pass. On one rank it makes none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from common.runtime.errors import InputError
+from common.training.pieces import local
+from common.training.sharding.units import Unit, Units
+from common.world import World
+from common.world.distributed import all_gather
+
+# torch has renamed it.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+_END = "ends the pass"
+
+
+@dataclass(frozen=True)
+class _Hook:
+    """A collective in the form that FSDP takes."""
+
+    function: Callable[[Tensor, Tensor], None]
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self.function(output_tensor, input_tensor)
+
+
+class Collectives:
+    """Adds up a step's gradient in rounds, in each of which every rank takes one pass.
+
+    With `exact`, each value is the sum of micro-batch 0's, 1's and so on, as in ordered_sum.py.
+    """
+
+    def __init__(self, units: Units, world: World, exact: bool) -> None:
+        self._units, self._world, self._exact = units, world, exact
+        self._group, self._across = units.group.mesh.get_group(), units.group.across
+        self._parameters = [each for unit in units.all for each in unit.parameters if each.requires_grad]
+        self._totals: dict[str, Tensor] = {}
+        self._first_order: list[str] | None = None
+        # Of the round in hand:
+        self._order: list[str] | None = None
+        self._computing, self._is_only_round = 0, True
+        for unit in units.all:
+            unit.module.set_custom_all_gather(_Hook(partial(self._gather, unit)))
+            unit.module.set_custom_reduce_scatter(_Hook(partial(self._reduce, unit)))
+            # The loss is divided by the counts of all ranks already.
+            unit.module.set_gradient_divide_factor(1.0)
+            unit.module.set_force_sum_reduction_for_comms(True)
+
+    def rounds(self, micro_batches: int) -> Iterator[int]:
+        """Yields each round's first micro-batch. Afterwards the shards hold the whole step's gradient."""
+        size = self._world.size
+        self._is_only_round = micro_batches <= size
+        for first in range(0, micro_batches, size):
+            with self._round(min(size, micro_batches - first)):
+                yield first
+        self._totals.clear()
+        if self._across and not self._exact and not self._is_only_round:
+            # Once for the step, since the network between the nodes is the slow one.
+            gradients = [local(each.grad) for each in self._parameters if each.grad is not None]
+            with self._world.pulse.meeting():
+                for gradient in gradients:
+                    dist.all_reduce(gradient, group=self._across)
+
+    @contextmanager
+    def _round(self, computing: int) -> Iterator[None]:
+        """Only the passes of the first `computing` ranks count."""
+        if self._totals:
+            # FSDP would add each round's sum to the gradient, and those brackets depend on the world size.
+            for parameter in self._parameters:
+                parameter.grad = None
+        self._computing, self._order = computing, []
+        try:
+            yield
+            self._note(_END)
+            self._first_order = self._first_order or self._order
+        finally:
+            self._order = None
+
+    def _note(self, event: str) -> None:
+        """Ranks that disagree on the next collective would mix the shards of unlike blocks, or hang."""
+        if self._order is None:
+            return
+        if self._first_order is None:
+            events = self._world.gather(event)
+        else:
+            events = [self._first_order[len(self._order)], event]
+        if len(kinds := list(dict.fromkeys(events))) > 1:
+            raise InputError(
+                f"--shard needs every pass to run the same blocks in the same order, but one {kinds[0]} where"
+                f" another {kinds[1]}. Turn off what skips blocks, such as LayerDrop, or name other modules"
+                " in Task.blocks."
+            )
+        self._order.append(event)
+
+    def _gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
+        self._note(f"needs {unit.name}")
+        with self._world.pulse.counted():
+            all_gather(whole, own, group=self._group)
+
+    def _reduce(self, unit: Unit, own: Tensor, gradient: Tensor) -> None:
+        event = f"has {gradient.numel():,} gradient values for {unit.name}"
+        if self._exact and event in (self._order or ()):
+            raise InputError(
+                f"--exact with --shard needs each block to run once in a pass, but {unit.name} runs again."
+                " Put all its inputs through it as one batch, or leave it out of Task.blocks."
+            )
+        self._note(event)
+        with self._world.pulse.counted():
+            if self._exact:
+                self._add_in_order(unit, own, gradient)
+                return
+            if self._world.rank >= self._computing:
+                gradient.zero_()
+            _reduce_scatter(own, gradient, group=self._group)
+            if self._across and self._is_only_round:
+                dist.all_reduce(own, group=self._across)
+
+    def _add_in_order(self, unit: Unit, total: Tensor, gradient: Tensor) -> None:
+        size, received = self._group.size(), torch.empty_like(gradient)
+        dist.all_to_all_single(received, gradient, group=self._group)
+        parts = list(received.view(size, -1))
+        # Node after node goes on from the total of those before it.
+        for first in range(0, self._computing, size):
+            if first <= self._world.rank < first + size:
+                terms = parts[: self._computing - first]
+                if first == 0:
+                    total.copy_(self._totals[unit.name] if unit.name in self._totals else terms.pop(0))
+                for term in terms:
+                    total += term
+            if self._across:
+                dist.broadcast(total, group=self._across, group_src=first // size)
+        self._totals[unit.name] = total
+
+
+def give_zeros_to_unused(parameters: set[nn.Parameter], output: Tensor) -> None:
+    """FSDP sends only the gradients that exist, and a parameter may be unused on some ranks only."""
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    for parameter in parameters - {getattr(node, "variable", None) for node in seen}:
+        parameter.grad = torch.zeros_like(parameter)

@@ -1,0 +1,37 @@
+"""Under `--exact`, refuses an optimizer whose bits would depend on where the shards are cut."""
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from common.runtime.errors import InputError
+from common.training.pieces import is_sharded
+
+# Each rounds a value alike wherever it lies in a tensor. A reduction does not. Nor does a fused kernel or a
+# general power, which take a tensor's last values through other code than the rest.
+_SAFE = {
+    *("add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "sqrt", "rsqrt", "lerp", "addcmul", "addcdiv"),
+    *("abs", "sign", "sgn", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "where"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "masked_fill"),
+    *("copy", "to_copy", "clone", "detach", "alias", "zero", "fill"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
+}
+
+
+class SameOnAnyShards(TorchDispatchMode):
+    """Watches each operation of an update."""
+
+    def __init__(self, optimizer: object) -> None:
+        super().__init__()
+        self._name = type(optimizer).__name__
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.removeprefix("_foreach_").strip("_")
+        is_square = name == "pow" and isinstance(args[1], int | float) and args[1] == 2
+        if name not in _SAFE and not is_square and any(map(is_sharded, tree_leaves(args))):
+            raise InputError(
+                f"--exact with --shard refuses {self._name}, whose `{name}` gives other bits on other shards."
+                " It takes an optimizer that does plain arithmetic on each value, with no fused=True."
+            )
+        return func(*args, **(kwargs or {}))
