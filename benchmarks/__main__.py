@@ -18,6 +18,7 @@ NAMES = (
     "ddp",
     "data",
     "saving",
+    "sharding",
     "startup",
     "growth",
 )

@@ -58,7 +58,7 @@ _CONTEXT.set_forkserver_preload(
         "torch",
         "torch._dynamo",
         "torch._inductor.config",
-        "common.training",
+        "common.training.sharding",
         "pytest",
         "matplotlib.figure",
         "torchvision",

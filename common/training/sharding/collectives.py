@@ -49,6 +49,7 @@ class Collectives:
         self._first_order: list[str] | None = None
         # Of the round in hand:
         self._order: list[str] | None = None
+        self._reduced: set[str] = set()
         self._computing, self._is_only_round = 0, True
         for unit in units.all:
             unit.module.set_custom_all_gather(_Hook(partial(self._gather, unit)))
@@ -79,7 +80,7 @@ class Collectives:
             # FSDP would add each round's sum to the gradient, and those brackets depend on the world size.
             for parameter in self._parameters:
                 parameter.grad = None
-        self._computing, self._order = computing, []
+        self._computing, self._order, self._reduced = computing, [], set()
         try:
             yield
             self._note(_END)
@@ -109,13 +110,14 @@ class Collectives:
             all_gather(whole, own, group=self._group)
 
     def _reduce(self, unit: Unit, own: Tensor, gradient: Tensor) -> None:
-        event = f"has {gradient.numel():,} gradient values for {unit.name}"
-        if self._exact and event in (self._order or ()):
+        if self._exact and unit.name in self._reduced:
             raise InputError(
-                f"--exact with --shard needs each block to run once in a pass, but {unit.name} runs again."
-                " Put all its inputs through it as one batch, or leave it out of Task.blocks."
+                f"--exact with --shard needs a block's gradient to come at once, but that of {unit.name}"
+                " comes in pieces. Name each part that runs on its own as a block, and give activation"
+                " checkpoints use_reentrant=False."
             )
-        self._note(event)
+        self._reduced.add(unit.name)
+        self._note(f"has {gradient.numel():,} gradient values for {unit.name}")
         with self._world.pulse.counted():
             if self._exact:
                 self._add_in_order(unit, own, gradient)

@@ -1,7 +1,7 @@
 """The optimizer step of a model whose weights, gradients and optimizer state are sharded."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from common.training.fingerprints import bit_sums
 from common.training.sharding.collectives import Collectives, give_zeros_to_unused
 from common.training.sharding.evaluating import Evaluator
 from common.training.sharding.units import Unit, Units
-from common.training.sharding.updates import SameOnAnyShards
+from common.training.sharding.updates import checked_update
 from common.training.step import Stepper
 from common.training.task import Objective, Stateful, WholeStepObjective
 from common.world import World
@@ -97,7 +97,7 @@ class ShardedStepper(Stepper):
             return pieces.norms(gradients).norm(), bits
 
     def _update(self, lr: float) -> None:
-        with SameOnAnyShards(self.optimizer) if self.settings.exact else nullcontext():
+        with checked_update(self.optimizer, self.settings.exact):
             super()._update(lr)
 
     @contextmanager

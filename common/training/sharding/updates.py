@@ -1,5 +1,8 @@
-"""Under `--exact`, refuses an optimizer whose bits would depend on where the shards are cut."""
+"""Refuses an optimizer that can't update shards, or under `--exact` one whose bits depend on their cut."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,12 +22,25 @@ _SAFE = {
 }
 
 
-class SameOnAnyShards(TorchDispatchMode):
+@contextmanager
+def checked_update(optimizer: object, exact: bool) -> Iterator[None]:
+    name = type(optimizer).__name__
+    try:
+        with _SameOnAnyShards(name) if exact else nullcontext():
+            yield
+    except RuntimeError as error:
+        if not re.search("DTensor|sharding", str(error), re.IGNORECASE):
+            raise
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"--shard refuses {name}, which can't update torch's DTensors: {cause}") from None
+
+
+class _SameOnAnyShards(TorchDispatchMode):
     """Watches each operation of an update."""
 
-    def __init__(self, optimizer: object) -> None:
+    def __init__(self, optimizer: str) -> None:
         super().__init__()
-        self._name = type(optimizer).__name__
+        self._name = optimizer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removeprefix("_foreach_").strip("_")
