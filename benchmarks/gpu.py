@@ -31,10 +31,11 @@ TESTS = {
     ],
     "launchers": ["tests/training/test_cuda_launchers.py"],
     "nvjpeg": ["tests/imagenet/test_image_decoding.py", "-k", "on_the_device"],
+    "shard-tests": ["tests/sharding/test_cuda_sharding.py"],
     "inductor": ["tests/training/test_cuda_inductor.py"],
 }
 _ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "compile")
-_ON_ALL_CARDS = ("exact", "scaling")
+_ON_ALL_CARDS = ("exact", "scaling", "shard")
 PARTS = (*TESTS, *_ON_ONE_CARD, *_ON_ALL_CARDS)
 
 _MODULES = """accelerate babel chardet hypothesis matplotlib msgspec num2words pytest sacrebleu simplejpeg

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import bert, resnet, speech, stand_ins, translation
+from benchmarks import bert, resnet, sharding, speech, stand_ins, translation
 from benchmarks.timed_run import settings_of
 from benchmarks.turns import Length, compare
 from common.cli.options import read_command
@@ -150,6 +150,17 @@ def scaling_part(work: Workloads) -> Iterator[Figure]:
         yield f"{recipe}: scaling efficiency", f"{many / (work.cards * one):.0%}", "", ""
 
 
+def shard_part(work: Workloads) -> Iterator[Figure]:
+    """BERT-base on all cards. On one card FSDP shards nothing, and this shows only what it costs."""
+    flags = [*work.bert(), "--global-batch", 32 * work.cards, "--precision", "bf16"]
+    peaks = sharding.peak_memory(flags, work.cards)
+    for name, of_ranks in peaks.items():
+        ratio = max(of_ranks) / max(peaks["unsharded"])
+        yield f"{name} on {work.cards}: peak memory", f"{max(of_ranks):,.0f} MiB", f"{ratio:.2f}", ""
+    rates = sharding.race(flags, work.cards, work.length(Length(10, 50, 1)))
+    yield from figures({name: rate / 60 for name, rate in rates.items()}, "rows", {"--shard": "0.9"})
+
+
 def on_cards(recipe: str, flags: Sequence[object], cards: int) -> list[object]:
     settings: Any = read_command(f"recipes.{recipe}", list(map(str, flags)))
     flag, size = (
@@ -191,6 +202,7 @@ PARTS = {
     "compile": compile_part,
     "exact": exact_part,
     "scaling": scaling_part,
+    "shard": shard_part,
 }
 
 

@@ -1,4 +1,4 @@
-"""`--shard` on BERT-base: each rank's peak memory beside an unsharded run's, and the step beside plain FSDP2's."""
+"""`--shard` on BERT-base: memory beside an unsharded run, and speed beside a plain FSDP2 loop."""
 
 import multiprocessing
 import os

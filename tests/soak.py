@@ -2,6 +2,7 @@
 
     python tests/soak.py --kills 30                                    the toy recipe
     python tests/soak.py --kills 30 --recipe recipes.bert -- --max-steps 300 --model NAME
+    python tests/soak.py --kills 30 -- --max-steps 600 --blocks 2 --shard
 
 Each restart has another number of processes, under any of the launchers.
 """
@@ -38,7 +39,8 @@ def soak(folder, kills, seed, recipe, flags, sizes=(1, 2, 3, 4)):
         "--trace",
         *flags,
     ]
-    launchers = ["torchrun", "accelerate"] + ["horovod"] * bool(importlib.util.find_spec("horovod"))
+    has_horovod = importlib.util.find_spec("horovod") and "--shard" not in flags
+    launchers = ["torchrun", "accelerate"] + ["horovod"] * bool(has_horovod)
     run(*command, "--out", folder / "unbroken")
     out = folder / "killed"
     for number in range(kills):
@@ -75,7 +77,9 @@ def kill(process, out, kind, chance):
         time.sleep(delay / 10)
     assert not ended(), f"the run ended before its kill, so make it longer:\n{process.stdout.read()}"
     family, ranks = psutil.Process(process.pid).children(recursive=True), ranks_of(process)
-    victim = {"launcher": family[0], "command": process, "save": ranks[0]}.get(kind) or chance.choice(ranks)
+    savers = ranks if "--shard" in process.args else ranks[:1]
+    victim = {"launcher": family[0], "command": process, "save": chance.choice(savers)}.get(kind)
+    victim = victim or chance.choice(ranks)
     while kind == "save" and not ended():
         # Frozen first, to be sure that the kill falls inside the save.
         if saving(out, began):

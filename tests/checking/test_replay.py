@@ -76,12 +76,24 @@ def exact(tmp_path_factory):
 
 @pytest.mark.parametrize(("step", "ranks"), [(1, 1), (6, 1), (7, 3), (15, 1)])
 def test_the_parts_add_up_to_the_logged_loss_and_gradient(exact, step, ranks):
+    assert_parts_add_up(exact, step, ranks)
+
+
+def assert_parts_add_up(exact, step, ranks):
     output, logged = replayed(exact, step, ranks), lines(exact / "metrics.jsonl")[step - 1]
     assert "meets the logged loss exactly" in output and "has the run's bits" in output
     micro_batches, layers, rows = tables(output)
     assert sum(float(line[2]) for line in micro_batches) == pytest.approx(logged["loss"], rel=1e-3)
     assert sum(float(line[0]) ** 2 for line in layers) ** 0.5 == pytest.approx(logged["grad_norm"], rel=1e-3)
     assert sorted(int(line[0]) for line in rows) == sorted(lines(exact / "trace.jsonl")[step - 1]["rows"])
+
+
+def test_a_sharded_run_is_replayed_and_forked_at_another_size(tmp_path):
+    settings = {"exact": True, "micro_batches": 4, "blocks": 1, "shard": True}
+    run = train_toy(tmp_path / "run", 1, save_every=2, stop_at=3, **settings)
+    assert_parts_add_up(run, 3, ranks=2)
+    fork = train_toy(tmp_path / "fork", 2, fork=run, fork_step=2, stop_at=3, **settings)
+    assert lines(fork / "fingerprints.jsonl")[-1] == lines(run / "fingerprints.jsonl")[-1]
 
 
 def test_an_ordinary_run_is_cut_as_its_own_ranks_cut_it(tmp_path):

@@ -43,6 +43,12 @@ def test_each_recipe_keeps_every_promise(recipe, tmp_path):
     assert not not_kept(verified(f"recipes.{recipe}.train", settings, tmp_path, ranks=2))
 
 
+def test_a_sharded_recipe_keeps_every_promise(tmp_path):
+    flags = [*tiny("bert", tmp_path)[1], "--shard", "--precision", "bf16", "--lora-rank", 2]
+    settings = read_command("recipes.bert", list(map(str, flags)))
+    assert not not_kept(verified("recipes.bert.train", settings, tmp_path, ranks=2))
+
+
 @pytest.mark.parametrize("name", ["contrastive", "layer_rates", "mean_teacher"])
 def test_each_example_keeps_every_promise(name, tmp_path):
     found = verified(f"examples.{name}", importlib.import_module(f"examples.{name}").SETTINGS, tmp_path)

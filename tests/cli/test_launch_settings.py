@@ -10,7 +10,7 @@ import yaml
 from kubernetes_validate import validate_file
 from packaging.requirements import Requirement
 
-from common.cli import launch, main
+from common.cli import accelerate_config, launch, main
 from common.cli.options import training_settings
 from common.runtime import launched
 from common.settings.launch import read_hosts
@@ -95,8 +95,8 @@ def test_a_host_file(tmp_path):
     ("content", "message"),
     [
         ("distributed_type: DEEPSPEED", "asks for DeepSpeed"),
-        ("distributed_type: FSDP", "asks for FSDP"),
-        ("distributed_type: MULTI_GPU\nfsdp_config: {fsdp_version: 2}", "asks for FSDP"),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_offload_params: true}", "asks for fsdp_offload_params"),
+        ("distributed_type: FSDP\nfsdp_config: 2", "not a config"),
         ("distributed_type: XLA", "asks for XLA"),
         ("distributed_type: NO\nmixed_precision: fp8", "asks for fp8"),
         ("distributed_type: MULTI_GPU\nnum_processes: 3\nnum_machines: 2", "evenly"),
@@ -108,6 +108,32 @@ def test_a_host_file(tmp_path):
 def test_an_accelerate_config_that_cannot_be_honoured_is_refused_by_name(dry_run, tmp_path, content, message):
     (tmp_path / "config.yaml").write_text(content)
     assert message in dry_run(f"--accelerate-config {tmp_path}/config.yaml", status=2)
+
+
+@pytest.mark.parametrize(
+    ("fsdp", "expected"),
+    [
+        ("{fsdp_version: 2, fsdp_reshard_after_forward: false}", {"shard"}),
+        ("{fsdp_sharding_strategy: HYBRID_SHARD}", {"shard", "shard_within_nodes"}),
+        (
+            "{fsdp_sharding_strategy: 1, fsdp_activation_checkpointing: true}",
+            {"shard", "activation_checkpointing"},
+        ),
+        ("{fsdp_reshard_after_forward: NO_SHARD}", set()),
+    ],
+)
+def test_an_fsdp_config_means_shard_to_the_command_and_to_its_ranks(tmp_path, monkeypatch, fsdp, expected):
+    (config := tmp_path / "config.yaml").write_text(f"distributed_type: FSDP\nfsdp_config: {fsdp}")
+    assert accelerate_config.defaults(None, config) == dict.fromkeys(expected, True)
+    monkeypatch.setattr(os, "environ", os.environ | accelerate_config.variables_for_ranks(config))
+    monkeypatch.setattr(launched, "starter", lambda: "accelerate")
+    assert accelerate_config.defaults(None, None) == dict.fromkeys(expected, True)
+
+
+def test_sharding_that_cannot_work_is_refused_before_any_rank_starts(dry_run):
+    assert "Horovod can't --shard" in dry_run("--shard --launcher horovod", status=2)
+    assert "Horovod can't --shard" in dry_run("--shard --hosts a:2,b:2", status=2)
+    assert "needs --shard" in dry_run("--shard-within-nodes", status=2)
 
 
 def test_flags_override_an_accelerate_config(dry_run, tmp_path):

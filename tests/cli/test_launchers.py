@@ -20,6 +20,7 @@ from support import (
     samestep,
     wait_for_steps,
     weights_hash,
+    without_network,
 )
 
 STEPS = ["--max-steps", 25]
@@ -96,6 +97,23 @@ def test_a_users_accelerate_config_is_followed(tmp_path):
     )
     output = run(*TOY, "--out", tmp_path / "run", "--launcher", "accelerate", env={"HF_HOME": str(tmp_path)})
     assert "cpu in bf16; Accelerate" in output and "ranks: 2," in output
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("started_by", ["samestep", "accelerate"])
+def test_a_users_fsdp_config_shards(tmp_path, started_by, ranks):
+    (config := tmp_path / "fsdp.yaml").write_text(
+        f"distributed_type: FSDP\nnum_processes: {ranks}\nmain_process_ip: 127.0.0.1\n"
+        "fsdp_config: {fsdp_version: 2, fsdp_cpu_ram_efficient_loading: true}\n"
+    )
+    commands = {
+        "samestep": [*TOY, "--accelerate-config", config],
+        "accelerate": without_network(BIN / "accelerate", "launch", "--config_file", config, *TOY[1:]),
+    }
+    assert "Accelerate on" in run(*commands[started_by], "--blocks", 2, "--out", tmp_path / "run")
+    assert "shard = true" in (tmp_path / "run/config.toml").read_text()
+    assert len(list(tmp_path.glob("run/checkpoints/*/part-*"))) == (ranks if ranks > 1 else 0)
 
 
 @pytest.mark.cluster

@@ -15,6 +15,7 @@ from support import (
     lines,
     needs_horovod,
     ranks_of,
+    run,
     wait_for_steps,
     wait_until,
     weights_hash,
@@ -87,6 +88,24 @@ def test_a_stop_on_one_node_and_a_resume_at_another_size(on_node, exact_run, tmp
     jobs = [on_node(number, "--launcher", launcher, "--nproc", 2, shared=shared) for number in (0, 1)]
     assert "ranks: 4" in "".join(map(finish, jobs))
     assert weights_hash(out) == weights_hash(exact_run)
+    assert not (tmp_path / "node1/run").exists()
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["shared folder", "own folders"])
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_a_sharded_run_stops_and_goes_on_with_a_copy_on_each_node(on_node, tmp_path, launcher, shared):
+    out, sharded = tmp_path / "node0/run", ["--blocks", 2, "--shard"]
+    run(*RUN, *sharded, "--out", tmp_path / "alone")
+    flags = [*sharded, "--launcher", launcher, "--nproc", 2]
+    jobs = [on_node(number, *flags, "--pause", 0.2, "--save-every", 2, shared=shared) for number in (0, 1)]
+    wait_for_steps(jobs[0], out)
+    jobs[1].terminate()
+    assert all("stopped after step" in finish(job, 75) for job in jobs)
+    assert len(list(max(out.glob("checkpoints/step-*")).glob("part-*"))) == 4
+    for job in [on_node(number, *flags, "--shard-within-nodes", shared=shared) for number in (0, 1)]:
+        finish(job)
+    assert len(list(out.glob("checkpoints/step-00000025/part-*"))) == 2
+    assert weights_hash(out) == weights_hash(tmp_path / "alone")
     assert not (tmp_path / "node1/run").exists()
 
 
