@@ -1,5 +1,6 @@
 """`--shard` on BERT-base: memory beside an unsharded run, and speed beside a plain FSDP2 loop."""
 
+import importlib
 import multiprocessing
 import os
 import re
@@ -47,6 +48,8 @@ def peak_memory(flags: Flags, ranks: int) -> dict[str, list[float]]:
 
 
 def _peak(settings: Any, world: World) -> float:
+    for name in ("torch._dynamo", "common.training.sharding", "matplotlib.figure"):  # A run would, later.
+        importlib.import_module(name)
     after_imports = _resident_mib("VmRSS")
     with suppress(Stopped):
         recipe.main(settings, world)

@@ -14,7 +14,7 @@ from sharded import EXACT, on_nodes, together, toy
 from common.training import checkpoints, pieces
 from common.training.exports import save_weights
 from common.training.hardware import configure
-from common.training.sharding import evaluating
+from common.training.sharding import collectives, evaluating
 from support import lines, losses, results, train_recipe, weights_hash
 from toy.encoder import write_encoder
 from toy.every_recipe import tiny
@@ -137,6 +137,12 @@ def test_without_exact_the_losses_are_the_plain_runs_and_a_resume_may_switch(tmp
         assert losses(switched) == pytest.approx(losses(plain), abs=1e-4)
 
 
+def with_nccls_collectives(job, world):
+    """Gloo has them too, though they are slow there."""
+    with patch.object(collectives, "_is_gloo", lambda _: False):
+        return job(world=world)
+
+
 def test_nodes_with_a_copy_each_and_nodes_without_a_shared_folder(tmp_path):
     # Six micro-batches leave the second node idle in the second round.
     exact, within = {"exact": True, "micro_batches": 6, "noise": False}, {"shard_within_nodes": True}
@@ -147,6 +153,7 @@ def test_nodes_with_a_copy_each_and_nodes_without_a_shared_folder(tmp_path):
         "over all": exact | {"stop_at": 2},
     }
     jobs = [partial(on_nodes, partial(toy, Path(name), **own), 2, tmp_path) for name, own in cases.items()]
+    jobs[1] = partial(with_nccls_collectives, jobs[1])
     assert not any(together(4, jobs))
     first = tmp_path / "node-0"
     assert not list((tmp_path / "node-1").iterdir())

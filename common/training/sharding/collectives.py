@@ -44,6 +44,8 @@ class Collectives:
     def __init__(self, units: Units, world: World, exact: bool) -> None:
         self._units, self._world, self._exact = units, world, exact
         self._group, self._across = units.group.mesh.get_group(), units.group.across
+        # Its own all-gather and reduce-scatter work on a further copy, and the latter sends twice the data.
+        self._is_on_gloo = _is_gloo(self._group)
         self._parameters = [each for unit in units.all for each in unit.parameters if each.requires_grad]
         self._totals: dict[str, Tensor] = {}
         self._first_order: list[str] | None = None
@@ -107,7 +109,12 @@ class Collectives:
     def _gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
         self._note(f"needs {unit.name}")
         with self._world.pulse.counted():
-            all_gather(whole, own, group=self._group)
+            if not self._is_on_gloo:
+                all_gather(whole, own, group=self._group)
+                return
+            # FSDP has put this rank's shard in its place already.
+            for owner, shard in enumerate(whole.view(self._group.size(), -1)):
+                dist.broadcast(shard, group=self._group, group_src=owner)
 
     def _reduce(self, unit: Unit, own: Tensor, gradient: Tensor) -> None:
         if self._exact and unit.name in self._reduced:
@@ -124,14 +131,20 @@ class Collectives:
                 return
             if self._world.rank >= self._computing:
                 gradient.zero_()
-            _reduce_scatter(own, gradient, group=self._group)
+            if self._is_on_gloo:
+                torch.sum(self._exchanged(gradient), dim=0, out=own)
+            else:
+                _reduce_scatter(own, gradient, group=self._group)
             if self._across and self._is_only_round:
                 dist.all_reduce(own, group=self._across)
 
+    def _exchanged(self, gradient: Tensor) -> Tensor:
+        """This rank's shard of each rank's gradient."""
+        dist.all_to_all_single(received := torch.empty_like(gradient), gradient, group=self._group)
+        return received.view(self._group.size(), -1)
+
     def _add_in_order(self, unit: Unit, total: Tensor, gradient: Tensor) -> None:
-        size, received = self._group.size(), torch.empty_like(gradient)
-        dist.all_to_all_single(received, gradient, group=self._group)
-        parts = list(received.view(size, -1))
+        size, parts = self._group.size(), list(self._exchanged(gradient))
         # Node after node goes on from the total of those before it.
         for first in range(0, self._computing, size):
             if first <= self._world.rank < first + size:
@@ -143,6 +156,10 @@ class Collectives:
             if self._across:
                 dist.broadcast(total, group=self._across, group_src=first // size)
         self._totals[unit.name] = total
+
+
+def _is_gloo(group: dist.ProcessGroup) -> bool:
+    return bool(dist.get_backend(group) == "gloo")
 
 
 def give_zeros_to_unused(parameters: set[nn.Parameter], output: Tensor) -> None:

@@ -99,6 +99,7 @@ class ShardedStepper(Stepper):
     def _update(self, lr: float) -> None:
         with checked_update(self.optimizer, self.settings.exact):
             super()._update(lr)
+        self.model.zero_grad()  # Their room goes to the copy that a save makes, or to an evaluation.
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -5,6 +5,8 @@ biases, is the root's unit. That stays in full precision, as it would under auto
 throughout a pass, so that a loss may use a tied embedding directly.
 """
 
+import ctypes
+import platform
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ from common.world import World
 from common.world.shard_group import ShardGroup, shard_group
 
 _LARGE = 2**20
+_M_MMAP_THRESHOLD = -3
 
 
 class Root(nn.Module):
@@ -76,6 +79,8 @@ def shard_model(model: nn.Module, blocks: Sequence[nn.Module], settings: Setting
     dtype = next(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)
     half = HALF_TYPES.get(settings.precision)
     policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=dtype, cast_forward_inputs=False)
+    if world.device.type == "cpu":
+        _return_freed_memory()
     for buffer in model.buffers():
         buffer.data = buffer.data.to(world.device)
 
@@ -104,6 +109,12 @@ def shard_model(model: nn.Module, blocks: Sequence[nn.Module], settings: Setting
         # On seeing this mark, transformers' `generate` waits for every other rank at each token.
         module._is_fsdp_managed_module = False  # type: ignore[assignment]
     return Units(model, root, units, group)
+
+
+def _return_freed_memory() -> None:
+    """Left alone, glibc keeps the holes that gathered blocks leave, which add up to more than the model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
 
 
 def _check(model: nn.Module, blocks: Sequence[nn.Module], names: dict[nn.Module, str]) -> None:
