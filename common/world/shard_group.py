@@ -66,7 +66,7 @@ def shard_group(world: World, within_nodes: bool) -> ShardGroup:
     size = _ranks_on_a_node(world) if within_nodes else world.size
     copies = [list(range(first, first + size)) for first in range(0, world.size, size)]
     has_copies = len(copies) > 1
-    sharing = _own_group(copies) if has_copies else dist.group.WORLD
+    sharing: Any = _own_group(copies) if has_copies else dist.group.WORLD
     return ShardGroup(
         DeviceMesh.from_group(sharing, world.device.type),
         _own_group([list(alike) for alike in zip(*copies, strict=True)]) if has_copies else None,
@@ -97,5 +97,5 @@ def _join_alone(device: torch.device) -> None:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

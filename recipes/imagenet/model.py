@@ -62,8 +62,13 @@ class Classifier(nn.Module):
 
     def head(self) -> list[str]:
         """The network's names for whatever depends on the number of classes, in any architecture."""
+        card = replace(self.card, classes=[*self.card.classes, ""])
         with torch.random.fork_rng(devices=[]):
-            wider = zoo.new_network(replace(self.card, classes=[*self.card.classes, ""])).state_dict()
+            try:
+                with torch.device("meta"):  # Only the shapes matter.
+                    wider = zoo.new_network(card).state_dict()
+            except RuntimeError:  # Some networks compute their sizes in tensors.
+                wider = zoo.new_network(card).state_dict()
         return [name for name, own in self.network.state_dict().items() if own.shape != wider[name].shape]
 
     def take(

@@ -107,3 +107,12 @@ def test_a_step_waits_for_the_gpu_once(case, tmp_path):
     recipe, flags = tiny(case, tmp_path)
     [waits] = on_ranks(1, waits_by_step, recipe, [*flags, "--stop-at", 3, "--out", tmp_path / "run"])
     assert len(waits[-1]) == 1, waits
+
+
+@pytest.mark.parametrize("recipe", ["bert", "translation"])
+def test_a_sharded_recipe_is_exact_on_two_ranks_that_share_the_card(recipe, tmp_path):
+    """So that a machine with one GPU tries FSDP's streams and collectives too."""
+    flags = [*tiny(recipe, tmp_path)[1], *EXACT, "--shard", "--max-steps", 5, "--precision", "bf16", "--out"]
+    on_ranks(1, train_on_one_card, recipe, [[*flags, tmp_path / "one"]])
+    on_ranks(2, train_on_one_card, recipe, [[*flags, tmp_path / "two"]])
+    assert weights_hash(tmp_path / "two") == weights_hash(tmp_path / "one")
