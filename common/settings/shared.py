@@ -287,8 +287,12 @@ class Settings(Sharding, FineTuning, Machine):
 
     def defining(self) -> dict[str, Any]:
         """The settings that are part of the run."""
-        # A sharded step takes the gradient's norm and the update in another way, which rounds otherwise.
-        values = {"shard": self.exact and self.sharding().shard} | self._without("free", "once")
+        values = self._without("free", "once")
+        if (
+            self.__dataclass_fields__["shard"] is Sharding.__dataclass_fields__["shard"]
+        ):  # Not a recipe's own.
+            # A sharded step takes the gradient's norm and the update in another way, which rounds otherwise.
+            values["shard"] = self.exact and self.shard
         # The order of a sum depends on the threads that share it.
         return values | {"threads": (self.threads or 1) if self.exact else None}
 

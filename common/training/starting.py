@@ -58,6 +58,8 @@ def fit_to_machine(task: Task, plan: Plan, cutter: Cutter, settings: Settings, w
 
 
 def make_stepper(model: nn.Module, task: Task, settings: Settings, world: World) -> Stepper:
+    if len(set(world.gather(settings.sharding()))) > 1:
+        raise InputError("the nodes differ in --shard or --shard-within-nodes. Give every node the same.")
     blocks = find_blocks(model) if task.blocks is None else task.blocks
     adapt_model(model, settings, task.head, blocks)
     make: Callable[..., Stepper] = partial(Stepper, model)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from common.runtime.errors import InputError
 from common.training.loading import read_all, read_like
+from common.training.pieces import local
 from common.training.storable import from_storable, to_storable
 
 log = logging.getLogger(__name__)
@@ -60,14 +61,14 @@ class Updater:
             yield
             return
         # The way back rounds, so without a copy, when we validate would change the run.
-        weights = [parameter.detach().clone() for parameter in self._parameters]
+        weights = [local(parameter).detach().clone() for parameter in self._parameters]
         self._set_mode("eval")
         try:
             yield
         finally:
             self._set_mode("train")
             with torch.no_grad():
-                torch._foreach_copy_(self._parameters, weights)
+                torch._foreach_copy_(list(map(local, self._parameters)), weights)
 
     def _set_mode(self, mode: str) -> None:
         if self._has_modes:

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from sharded import toy
 
-from support import DEVICE, losses, on_the_device, results, samestep, weights_hash
+from common.world import World
+from support import DEVICE, losses, on_ranks, on_the_device, results, samestep, weights_hash
 from toy.encoder import write_encoder
 from toy.every_recipe import tiny
 
@@ -45,3 +47,19 @@ def test_the_losses_are_those_of_an_unsharded_run(tmp_path, recipe, more):
     sharded = train("sharded", *flags, "--shard", "--nproc", ALL)
     assert losses(sharded) == pytest.approx(losses(plain), abs=0.02)
     assert results(sharded)["eval"]["count"] == results(plain)["eval"]["count"]
+
+
+def train_with_an_lstm(folder, _):
+    def change(model, task):
+        model.lstm = torch.nn.LSTM(64, 64, batch_first=True)
+        model.tokens.register_forward_hook(lambda _, __, hidden: model.lstm(hidden)[0])
+        return task
+
+    for shard in (False, True):
+        world = World(torch.device("cuda:0" if DEVICE == "cuda" else "cpu"))
+        toy(folder / str(shard), world, change, shard=shard)
+
+
+def test_an_lstm_computes_with_its_updated_weights(tmp_path):
+    on_ranks(1, train_with_an_lstm, tmp_path)
+    assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), abs=1e-3)

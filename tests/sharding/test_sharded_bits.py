@@ -20,8 +20,19 @@ from toy.encoder import write_encoder
 from toy.every_recipe import tiny
 
 
-def with_rmsprop(model, task):
-    return replace(task, optimizer=lambda model: torch.optim.RMSprop(model.parameters(), 0.003, momentum=0.5))
+class WithModes(torch.optim.RMSprop):
+    """As a schedule-free optimizer, it moves the weights for an evaluation."""
+
+    def train(self):
+        pass
+
+    @torch.no_grad()
+    def eval(self):
+        torch._foreach_mul_(self.param_groups[0]["params"], 0.9)
+
+
+def with_an_own_optimizer(model, task):
+    return replace(task, optimizer=lambda model: WithModes(model.parameters(), 0.003, momentum=0.5))
 
 
 def with_a_weight_that_few_rows_use(model, task):
@@ -50,7 +61,7 @@ CASES = {
     "muon": {"optimizer": "muon"},
     "lamb with frozen layers": {"optimizer": "lamb", "freeze": ("tokens", "blocks.0")},
     "bf16 with activation checkpointing": {"precision": "bf16", "activation_checkpointing": True},
-    "an optimizer of one's own": {"change": with_rmsprop},
+    "an optimizer of one's own": {"change": with_an_own_optimizer},
     "a block that runs twice": {"change": with_a_block_that_runs_twice},
     "a weight that few rows use": {"change": with_a_weight_that_few_rows_use},
 }

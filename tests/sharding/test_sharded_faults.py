@@ -4,7 +4,7 @@ import resource
 import shutil
 import signal
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from unittest.mock import patch
 
@@ -14,8 +14,11 @@ from sharded import EXACT, together, toy
 from torch import nn
 
 from common.runtime.errors import InputError
-from common.training import Stepper, WholeStepObjective, checkpoint_parts, checkpoints, tracking
-from support import CPU, lines, on_ranks, weights_hash
+from common.settings import Settings
+from common.settings.kinds import Free
+from common.training import Stepper, WholeStepObjective, checkpoint_parts, checkpoints, pieces, tracking
+from common.training.evaluation import evaluating
+from support import CPU, on_ranks, weights_hash
 from toy.config import laptop
 from toy.train import collate, make_task
 
@@ -60,6 +63,25 @@ def an_optimizer_for_whole_tensors(model, task):
     return replace(task, optimizer=lambda model: Whole(model.parameters()))
 
 
+class OnOwnRows(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["mean"] = pieces.local(weight.grad).clone()
+
+
+def an_optimizer_with_state_that_is_not_saved(model, task):
+    return replace(task, optimizer=lambda model: OnOwnRows(model.parameters()))
+
+
+def a_clipped_embedding(model, task):
+    model.table = nn.Embedding(3, 3, max_norm=1)
+    return task
+
+
+def an_export_that_calls_the_model(model, task):
+    return replace(task, export=lambda _: model.blocks[0](torch.ones(64)))
+
+
 def a_parameter_from_before(model, task):
     weight = model.token_head.weight
     return replace(task, after_step=lambda *_: weight.data.clamp_(-1, 1))
@@ -99,6 +121,9 @@ REFUSED = {
     a_whole_step_loss: "refuses a whole-step loss",
     a_fused_optimizer: "refuses AdamW, whose `fused_adamw`",
     an_optimizer_for_whole_tensors: "refuses Whole, which can't update",
+    an_optimizer_with_state_that_is_not_saved: "refuses OnOwnRows, whose state has plain tensors",
+    a_clipped_embedding: "the max_norm of table",
+    an_export_that_calls_the_model: "may save the model, but not call it",
     a_parameter_from_before: "still uses one from before",
     a_whole_teacher: "test_sharded_faults.py takes a weight's shards for the whole weight",
     a_block_skipped_on_one_rank: "one needs blocks.0 where another needs blocks.1",
@@ -106,10 +131,16 @@ REFUSED = {
 }
 
 
+def shard_on_one_node(out, world):
+    toy(out, world, shard=world.is_main)
+
+
 def test_what_would_break_a_promise_is_refused_by_name(tmp_path):
     jobs = [partial(toy, tmp_path / change.__name__, change=change, **EXACT) for change in REFUSED]
-    for message, expected in zip(together(2, jobs), REFUSED.values(), strict=True):
+    *messages, of_nodes = together(2, [*jobs, partial(shard_on_one_node, tmp_path / "nodes")])
+    for message, expected in zip(messages, REFUSED.values(), strict=True):
         assert expected in message
+    assert "the nodes differ in --shard" in of_nodes
 
 
 def test_a_plain_stepper_does_not_ignore_the_flag():
@@ -185,18 +216,28 @@ def report_with_the_model_on_rank_0(out, world):
 
     def change(model, task):
         def show(_):
-            with torch.no_grad():
-                shown.append(model.eval()(collate([task.dataset[0]]))[1].shape)
-            model.train()
-            return []
+            with torch.no_grad(), evaluating(model):
+                shown.append(model(collate([task.dataset[0]]))[1].shape)
+                model.blocks[1](torch.ones(3))  # It fails inside the block, which costs only the report.
 
         return replace(task, show=show)
 
+    settings = {"eval_every": 2, "ema": 0.9, **EXACT}
     with patch.object(tracking, "_REPORT_SECONDS", 0):
-        toy(out, world, change, eval_every=2)
+        toy(out / "shown", world, change, **settings)
+    toy(out / "quiet", world, **settings)
     return shown
 
 
-def test_rank_0_alone_may_call_the_model_for_the_report(tmp_path):
+def test_rank_0_alone_may_call_the_model_for_the_report_and_even_fail_in_it(tmp_path):
     assert on_ranks(2, report_with_the_model_on_rank_0, tmp_path) == [[(1, 3)] * 3, []]
-    assert lines(tmp_path / "metrics.jsonl")[-1]["step"] == 6
+    assert weights_hash(tmp_path / "shown") == weights_hash(tmp_path / "quiet")
+
+
+def test_a_recipes_own_setting_of_that_name_stays_its_own():
+    @dataclass(frozen=True, kw_only=True)
+    class Own(Settings):
+        shard: Free[str] = "train"
+
+    settings = Own(exact=True)
+    assert not settings.sharding().shard and "shard" not in settings.defining()

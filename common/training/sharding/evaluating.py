@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from common.runtime.errors import InputError
 from common.training.sharding.units import Units
 from common.world import World
 
@@ -23,7 +24,7 @@ class Evaluator:
     def __init__(self, units: Units, world: World) -> None:
         self._units, self._world = units, world
         self._bytes = sum(each.numel() * each.itemsize for unit in units.blocks for each in unit.parameters)
-        self._is_open = self._keeps_blocks = False
+        self._is_open = self._is_paused = self._keeps_blocks = False
         self._last_served = -1
         for number, block in enumerate(units.blocks):
             block.module.register_forward_pre_hook(partial(self._before_block, number), prepend=True)
@@ -53,7 +54,11 @@ class Evaluator:
             return
         self._serve()
         self._release()
-        yield
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
         self._begin()
 
     def _begin(self) -> None:
@@ -75,6 +80,10 @@ class Evaluator:
         self._units.root.module(lambda: None)
 
     def _before_block(self, number: int, *_: Any) -> None:
+        if self._is_paused:
+            raise InputError(
+                "under --shard, `export` may save the model, but not call it. Load what it has saved."
+            )
         if self._is_open and not self._units.blocks[number].is_gathered:
             self._serve(number)
 

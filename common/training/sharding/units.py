@@ -26,6 +26,7 @@ from common.world import World
 from common.world.shard_group import ShardGroup, shard_group
 
 _LARGE = 2**20
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 _M_MMAP_THRESHOLD = -3
 
 
@@ -83,6 +84,10 @@ def shard_model(model: nn.Module, blocks: Sequence[nn.Module], settings: Setting
         _return_freed_memory()
     for buffer in model.buffers():
         buffer.data = buffer.data.to(world.device)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            # cuDNN would move the gathered weights to a buffer of its own, which no later gather fills.
+            module.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
     def shard(name: str, module: nn.Module, own: list[nn.Parameter], **options: Any) -> Unit:
         places = {p: (m, key) for m in module.modules() for key, p in m.named_parameters(recurse=False)}
@@ -91,6 +96,8 @@ def shard_model(model: nn.Module, blocks: Sequence[nn.Module], settings: Setting
             parameter.data = parameter.data.to(world.device, memory_format=torch.contiguous_format, copy=True)
             world.broadcast(parameter.data)
         fully_shard(module, mesh=group.mesh, **options)
+        # After an error that is caught, as a report's is, FSDP would otherwise keep the old weights in use.
+        module._forward_hooks_always_called[next(reversed(module._forward_hooks))] = True
         for parameter in own:
             parameter.data = parameter.data.new_empty(0)
             parameter.__class__ = _Replaced
@@ -129,6 +136,10 @@ def _check(model: nn.Module, blocks: Sequence[nn.Module], names: dict[nn.Module,
     if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
         raise InputError(
             f"--shard cuts parameters into rows, and {scalars[0]} has none. Give it the shape (1,)."
+        )
+    if clipped := [name for module, name in names.items() if isinstance(module, _TABLES) and module.max_norm]:
+        raise InputError(
+            f"--shard refuses the max_norm of {clipped[0]}, which would change only a copy of it"
         )
     kinds = {parameter.dtype: name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if len(kinds) > 1:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,7 +25,7 @@ _SAFE = {
 
 
 @contextmanager
-def checked_update(optimizer: object, exact: bool) -> Iterator[None]:
+def checked_update(optimizer: Optimizer, exact: bool) -> Iterator[None]:
     name = type(optimizer).__name__
     try:
         with _SameOnAnyShards(name) if exact else nullcontext():
@@ -33,6 +35,12 @@ def checked_update(optimizer: object, exact: bool) -> Iterator[None]:
             raise
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"--shard refuses {name}, which can't update torch's DTensors: {cause}") from None
+    state = tree_leaves(list(optimizer.state.values()))
+    if any(isinstance(each, Tensor) and not is_sharded(each) and each.ndim for each in state):
+        raise InputError(
+            f"--shard refuses {name}, whose state has plain tensors, of which only rank 0's would be saved."
+            " Make them from their parameter, as `torch.zeros_like(parameter)` does."
+        )
 
 
 class _SameOnAnyShards(TorchDispatchMode):
