@@ -158,4 +158,4 @@ def main(_: Path) -> None:
             print(
                 f"rank {rank}: {sharded:.0f} MiB with --shard, and {plain:.0f} without: {sharded / plain:.0%}"
             )
-        race(run, 4, Length(2, 5))
+        race(run, 4, Length(1, 4))
