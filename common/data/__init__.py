@@ -10,8 +10,9 @@ Start with `make_loader`. To see how it works, read these modules in order:
     shares      Loads one rank's micro-batches of each step.
     loader      `make_loader`, which puts those together.
 
-A "row" is one example of the dataset. `drop_in` has samplers for code that builds its own DataLoader. This
-folder needs only torch and NumPy. It installs alone as `samestep_data`, and works when copied.
+A "row" is one example of the dataset. `drop_in` has samplers for code that builds its own DataLoader, and
+`store` reads shards from an object store. Without that, this folder needs only torch and NumPy. It installs
+alone as `samestep_data`, and works when copied.
 """
 
 from importlib import import_module

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
+from .ahead import Job, read_ahead, reads_ahead
 from .drawing import Draws
 from .generators import HeldGenerators
 from .order import Purpose, key, keys
@@ -63,10 +64,15 @@ class Fetch(Dataset[MicroBatch | Exception | None]):
     def __post_init__(self) -> None:
         self._epoch: int | None = None
         self._held = HeldGenerators()
-        self._reads_in_batches = callable(getattr(self.dataset, "__getitems__", None))
+        # That of shards in a store only fetches together, and a wrapper that forwards it would be passed by.
+        holder = type(self.dataset) if reads_ahead(self.dataset) else self.dataset
+        self._reads_in_batches = callable(getattr(holder, "__getitems__", None))
 
-    def __getitem__(self, draws: Draws | None) -> MicroBatch | Exception | None:
+    def __getitem__(self, draws: Job | Draws | None) -> MicroBatch | Exception | None:
         try:
+            if isinstance(draws, Job):
+                read_ahead(self.dataset, draws.rows_ahead)
+                draws = draws.draws
             return None if draws is None else self.load(draws)
         except Exception as error:
             if not get_worker_info() or not _survives_pickling(error):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .ahead import read_ahead
 from .fetching import Indexable, read_row
 from .seeding import generators_restored, seed_generators
 
@@ -20,6 +21,7 @@ def measure(dataset: Indexable, lengths: Lengths | None) -> ArrayLike | None:
     # Under one seed, so that all ranks get the same lengths from a dataset that crops at random.
     with generators_restored():
         seed_generators(0)
+        read_ahead(dataset, range(len(dataset)))
         items = (read_row(dataset, row) for row in range(len(dataset)))
         return measure_items(items, lengths)
 

@@ -3,22 +3,28 @@
 import hashlib
 import io
 import json
+import os
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .checks import check_whole
 from .once import StrPath, build_once
 from .order import Indices
 from .shard_fields import encode
+from .store.address import Address, is_address
 
 FORMAT = 1
-INDEX, SPANS = "index.json", "index.npy"
+INDEX, SPANS, CHECKSUMS = "index.json", "index.npy", "index.crc32.npy"
+# Compressed ones too, to be refused by name and not left out in silence.
+TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
 
 
 @dataclass(frozen=True)
@@ -44,18 +50,26 @@ def scan(paths: Sequence[Path]) -> tuple[list[Shard], Indices]:
     """The shards, and each sample's first and last byte in its shard."""
     shards, spans = [], []
     for path in paths:
-        spans.append(np.array(_spans_in(path), dtype=np.int64).reshape(-1, 2))
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        shards.append(Shard(path.name, len(spans[-1]), path.stat().st_size, digest))
+            shard, its_spans = scan_file(path, file)
+        shards.append(shard)
+        spans.append(its_spans)
     return shards, np.concatenate(spans)
 
 
-def _spans_in(path: Path) -> list[list[int]]:
+def scan_file(path: Path | Address, file: "io.BufferedReader[Any]") -> tuple[Shard, Indices]:
+    """As `scan`, for one shard that is open already."""
+    spans = np.array(_spans_in(path, file), dtype=np.int64).reshape(-1, 2)
+    file.seek(0)
+    digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Shard(path.name, len(spans), file.tell(), digest), spans
+
+
+def _spans_in(path: Path | Address, file: "io.BufferedReader[Any]") -> list[list[int]]:
     spans: list[list[int]] = []
     fields: dict[str, set[str]] = {}
     try:
-        with tarfile.open(path, "r:") as tar:
+        with tarfile.open(fileobj=file, mode="r:") as tar:
             latest = None
             for member in tar:
                 if member.islnk() or member.issym():
@@ -88,40 +102,66 @@ def _spans_in(path: Path) -> list[list[int]]:
 
 
 def tars_in(folder: Path) -> list[Path]:
-    # Compressed ones too, to be refused by name and not left out in silence.
-    endings = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
-    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(endings))
+    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(TAR_ENDINGS))
 
 
 def index_shards(folder: StrPath) -> None:
     """Writes the index for tars from another tool, which would otherwise be read through at each start."""
-    folder = Path(folder)
+    folder = _on_disk(folder)
     if not (paths := tars_in(folder)):
         raise ValueError(f"{folder} has no .tar file")
-    shards, spans = scan(paths)
+    shards, spans, checksums = zip(*map(_scan_with_checksums, paths), strict=True)
     # index.json comes last, and whole: it says that the index is there.
     (folder / INDEX).unlink(missing_ok=True)
-    np.save(folder / SPANS, spans)
+    np.save(folder / SPANS, np.concatenate(spans))
+    np.save(folder / CHECKSUMS, np.concatenate(checksums))
+    listing = {"format": FORMAT, "shards": list(map(asdict, shards)), "checksums": True}
     partial = folder / f".{INDEX}.partial"
-    partial.write_text(json.dumps({"format": FORMAT, "shards": list(map(asdict, shards))}, indent=1) + "\n")
+    partial.write_text(json.dumps(listing, indent=1) + "\n")
     partial.replace(folder / INDEX)
 
 
-def read_index(folder: Path) -> tuple[list[Shard], Indices]:
-    advice = "index_shards(folder) writes the index anew"
+def _on_disk(folder: StrPath) -> Path:
+    if is_address(folder):
+        raise ValueError("shards and their index are written to a local folder, which you then upload")
+    return Path(folder)
+
+
+def _scan_with_checksums(path: Path) -> tuple[Shard, Indices, NDArray[np.uint32]]:
+    """A reader from a store sees only single rows, which it can't check against the shard's digest."""
+    with path.open("rb") as file:
+        shard, spans = scan_file(path, file)
+        rows = (os.pread(file.fileno(), stop - start, start) for start, stop in spans.tolist())
+        return shard, spans, np.fromiter(map(zlib.crc32, rows), np.uint32)
+
+
+def parse_index(
+    folder: Path | Address, read_listing: Callable[[], bytes], read_spans: Callable[[], Any], advice: str
+) -> tuple[list[Shard], Indices]:
+    """The content of a folder's two index files, if they are whole and belong together."""
     try:
-        stored = json.loads((folder / INDEX).read_bytes())
+        stored = json.loads(read_listing())
         newer = stored["format"] > FORMAT
         shards = [] if newer else [Shard(**shard) for shard in stored["shards"]]
-        spans = np.asarray(np.load(folder / SPANS, mmap_mode="r"))
+        spans = np.asarray(read_spans())
         fits = spans.shape == (sum(shard.rows for shard in shards), 2) and spans.dtype == np.int64
-        listed = {shard.name: shard.bytes for shard in shards}
+        if not all(isinstance(shard.name, str) and isinstance(shard.bytes, int) for shard in shards):
+            raise TypeError("a shard's name is no text, or its size no number")
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"the index in {folder} is damaged ({error!r}); {advice}") from None
     if newer:
         raise ValueError(f"{folder / INDEX} has format {stored['format']}, which needs a newer samestep")
     if not fits:
         raise ValueError(f"{folder / SPANS} does not belong to {INDEX}; {advice}")
+    return shards, spans
+
+
+def read_index(folder: Path) -> tuple[list[Shard], Indices]:
+    advice = "index_shards(folder) writes the index anew"
+    shards, spans = parse_index(
+        folder, (folder / INDEX).read_bytes, lambda: np.load(folder / SPANS, mmap_mode="r"), advice
+    )
+    listed = {shard.name: shard.bytes for shard in shards}
     present = {path.name: path.stat().st_size for path in tars_in(folder)}
     for name in {**listed, **present}:
         if listed.get(name) != present.get(name):
@@ -159,7 +199,7 @@ def write_shards(
         max_bytes: About the most bytes in a shard.
     """
     check_whole(1, max_rows=max_rows, max_bytes=max_bytes)
-    folder = Path(folder)
+    folder = _on_disk(folder)
     if folder.is_file() or any(folder.glob("[!.]*")):
         raise ValueError(f"{folder} is not empty; shards go into a new folder")
 

@@ -7,16 +7,25 @@ import os
 import re
 import tarfile
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from . import shard_fields
+from .checks import check_whole
 from .once import StrPath
-from .shard_index import is_indexed, look_up, read_index, split_name, tars_in
+from .order import Indices
+from .shard_index import Shard, is_indexed, look_up, read_index, split_name, tars_in
+from .store.address import Address, is_address
+
+if TYPE_CHECKING:  # These need the extra.
+    from .store.index import StoredShard
+    from .store.rows import StoredRows
+
+Source = StrPath | Address
 
 # Opening a file is slow on a cluster's file system, but a process may often hold only 1,024.
 _MOST_OPEN_FILES = 256
@@ -26,49 +35,83 @@ class TarShards(Dataset[Any]):
     """WebDataset tars as a map-style dataset. A row is a dict of `__key__` and the sample's fields.
 
     Args:
-        source: A folder of tars, a list of tars, a glob, or a pattern such as `train-{000..146}.tar`.
+        source: A folder of tars, a list of tars, a glob, or a pattern such as `train-{000..146}.tar`. They
+            may be at s3://, gs:// or https:// addresses, with the extra `store`.
         transform: Applied to each row's dict.
         decode: Reads text, integers, JSON and NumPy arrays as such. All else stays bytes.
+        storage_options: For a store, fsspec's options, such as `{"anon": True}` or an `endpoint_url`.
+        cache: For a store, a folder and the most bytes of these shards to keep in it.
     """
+
+    paths: Sequence[Any]
+    """Each shard's `Path`, or in a store its `Address`."""
 
     def __init__(
         self,
-        source: StrPath | Iterable[StrPath],
+        source: Source | Iterable[Source],
         transform: Callable[..., Any] | None = None,
         *,
         decode: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: tuple[StrPath, int] | None = None,
     ) -> None:
         self.transform, self.decode = transform, decode
-        folder = Path(source) if isinstance(source, str | os.PathLike) else None
-        if folder and is_indexed(folder):
-            shards, self._spans = read_index(folder)
-            self.paths = [folder.absolute() / shard.name for shard in shards]
+        sources = list(_expanded(source))
+        if not sources:
+            raise ValueError("the list of shards is empty")
+        stored = []
+        if any(map(is_address, sources)):
+            from .store.index import open_shards
+
+            stored = open_shards([_as_address(each, storage_options) for each in sources])
+            self.paths, shards = [each.address for each in stored], [each.shard for each in stored]
         else:
-            self.paths = [path.absolute() for path in _find(source)]
-            shards, self._spans = look_up(self.paths)
-        if not len(self._spans):
-            raise ValueError(f"{self.paths[0]} and the other tars hold no samples, such as 0001.jpg")
+            self.paths, shards, self._spans = _open_on_disk([Path(str(each)) for each in sources])
         self._ends = np.cumsum([shard.rows for shard in shards])
+        if not len(self):
+            raise ValueError(f"{self.paths[0]} and the other tars hold no samples, such as 0001.jpg")
         self.fingerprint = hashlib.sha256("".join(shard.sha256 for shard in shards).encode()).hexdigest()[:16]
         """Of the content, so that a saved position holds for a copy, and for no other data."""
         self._files = _OpenFiles()
+        self._store = _rows_of(stored, cache, self.fingerprint) if stored else None
 
     def __len__(self) -> int:
-        return len(self._spans)
+        return int(self._ends[-1]) if len(self._ends) else 0
 
     def __getitem__(self, index: int | tuple[int, Any]) -> Any:
         """In a phase with a size, the transform is given the sample and the size."""
         row, *size = index if isinstance(index, tuple) else (index,)
         row = range(len(self))[row]
-        path, (start, stop) = (
-            self.paths[self._ends.searchsorted(row, side="right")],
-            self._spans[row].tolist(),
-        )
+        path = self.paths[int(self._ends.searchsorted(row, side="right"))]
+        if self._store:
+            start, data = self._store.read(row)
+        else:
+            start, stop = self._spans[row].tolist()
+            data = os.pread(self._files.descriptor(path), stop - start, start)
         try:
-            sample = self._parse(os.pread(self._files.descriptor(path), stop - start, start))
+            sample = self._parse(data)
         except (tarfile.TarError, ValueError, EOFError) as error:
             raise ValueError(f"{path}: can't read row {row}, at byte {start}: {error}") from None
         return self.transform(sample, *size) if self.transform else sample
+
+    def read_ahead(self, rows: Sequence[int]) -> None:
+        """In a store, begins to fetch these rows, and forgets any others. `make_loader` calls it."""
+        if self._store:
+            self._store.read_ahead(rows)
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """Through this, torch's own DataLoader fetches a batch's rows from a store together.
+
+        On a disk it gains nothing, and a wrapper that forwards attributes would be passed by.
+        """
+        return self._read_together if self._store else None
+
+    def _read_together(self, indices: Sequence[Any]) -> list[Any]:
+        rows = [int(index[0] if isinstance(index, tuple) else index) for index in indices]
+        if self._store and not self._store.has_begun(rows):
+            self._store.read_ahead(rows)
+        return [self[index] for index in indices]
 
     def _parse(self, data: bytes) -> dict[str, Any]:
         sample: dict[str, Any] = {}
@@ -86,22 +129,55 @@ class TarShards(Dataset[Any]):
         return sample
 
 
-def _find(source: StrPath | Iterable[StrPath]) -> list[Path]:
-    if not isinstance(source, str | os.PathLike):
-        if not (paths := [path for entry in source for path in _find(entry)]):
-            raise ValueError("the list of shards is empty")
-        return paths
-    name = os.fspath(source)
-    if Path(name).is_file():
-        return [Path(name)]
-    if braces := re.search(r"\{(\d+)\.\.(\d+)\}", name):
+def _expanded(source: Source | Iterable[Source]) -> Iterator[str | Address]:
+    """The entries of a list, and the names that braces stand for."""
+    if isinstance(source, Address):
+        yield source
+    elif not isinstance(source, str | os.PathLike):
+        yield from (each for entry in source for each in _expanded(entry))
+    elif (braces := re.search(r"\{(\d+)\.\.(\d+)\}", name := os.fspath(source))) and not _is_there(name):
         numbers = range(int(braces[1]), int(braces[2]) + 1)
-        return _find([name.replace(braces[0], str(n).zfill(len(braces[1])), 1) for n in numbers])
+        yield from _expanded([name.replace(braces[0], str(n).zfill(len(braces[1])), 1) for n in numbers])
+    else:
+        yield name
+
+
+def _is_there(name: str) -> bool:
+    return not is_address(name) and (Path(name).is_file() or is_indexed(Path(name)))
+
+
+def _open_on_disk(sources: list[Path]) -> tuple[list[Path], list[Shard], Indices]:
+    if len(sources) == 1 and is_indexed(folder := sources[0]):
+        shards, spans = read_index(folder)
+        return [folder.absolute() / shard.name for shard in shards], shards, spans
+    paths = [path.absolute() for source in sources for path in _find(source)]
+    return paths, *look_up(paths)
+
+
+def _find(source: Path) -> list[Path]:
+    if source.is_file():
+        return [source]
     # Path.glob takes no absolute pattern.
-    paths = tars_in(Path(name)) if Path(name).is_dir() else sorted(map(Path, glob.glob(name)))  # noqa: PTH207
+    paths = tars_in(source) if source.is_dir() else sorted(map(Path, glob.glob(str(source))))  # noqa: PTH207
     if not paths:
-        raise ValueError(f"there is no tar file at {name}")
+        raise ValueError(f"there is no tar file at {source}")
     return paths
+
+
+def _as_address(source: str | Address, options: Mapping[str, Any] | None) -> Address:
+    if not is_address(source):
+        raise ValueError(f"{source} is on the disk, but other shards in the list are in a store")
+    return source if isinstance(source, Address) else Address(source, options)
+
+
+def _rows_of(stored: list["StoredShard"], cache: tuple[StrPath, int] | None, name: str) -> "StoredRows":
+    from .store.cache import RowCache
+    from .store.rows import StoredRows
+
+    if not cache:
+        return StoredRows(stored, None)
+    check_whole(0, cache=cache[1])
+    return StoredRows(stored, RowCache(Path(cache[0]) / f"rows-{name}", cache[1]))
 
 
 class _OpenFiles:

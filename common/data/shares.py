@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from .ahead import Job, reads_ahead, with_rows_ahead
 from .drawing import Draws
 from .fetching import Collate, Fetch, Indexable, MicroBatch
 
@@ -77,7 +78,8 @@ class ShareLoader:
 
     def batches(self, parts: Iterable[Draws | None]) -> Generator[MicroBatch]:
         """Yields a micro-batch for each of the `parts`, in order. A part that is None yields None."""
-        self._jobs.parts = parts
+        readers = max(1, self._loader.num_workers)
+        self._jobs.parts = with_rows_ahead(parts, readers) if reads_ahead(self.dataset) else parts
         for loaded in self._loader:
             if isinstance(loaded, Exception):
                 raise loaded
@@ -136,9 +138,9 @@ class ShareLoader:
 class _Jobs:
     """A sampler whose content can be swapped between passes, while the workers stay."""
 
-    parts: Iterable[Draws | None] = ()
+    parts: Iterable[Job | Draws | None] = ()
 
-    def __iter__(self) -> Iterator[Draws | None]:
+    def __iter__(self) -> Iterator[Job | Draws | None]:
         return iter(self.parts)
 
 

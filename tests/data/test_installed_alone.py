@@ -21,7 +21,8 @@ def test_the_library_installs_alone_and_runs_the_plain_loop_beside_another_commo
     ]
     assert (site / "samestep_data/py.typed").exists()
     metadata = (site / "samestep_data-0.1.0.dist-info/METADATA").read_text()
-    assert re.findall(r"Requires-Dist: (\w+)", metadata) == ["numpy", "torch"]
+    assert re.findall(r"Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE) == ["numpy", "torch"]
+    assert (site / "samestep_data/store/transport.py").exists() and "Provides-Extra: store" in metadata
 
     (work / "common").mkdir(parents=True)
     (work / "common/__init__.py").touch()
