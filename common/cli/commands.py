@@ -113,7 +113,7 @@ def _pack(package: str, flags: list[str]) -> int:
 
 def _apply(command: str, run: Path, flags: list[str]) -> int:
     from common.cli.launch import Job, start
-    from common.cli.options import parse_flags, recipe_of
+    from common.cli.options import check_reads_stores, parse_flags, recipe_of
     from common.runtime.runs import MODEL_RECORD, RUN_RECORD, model_folder, read_record
 
     # A recipe's name in place of a run stands for the pretrained model that --model names.
@@ -128,6 +128,7 @@ def _apply(command: str, run: Path, flags: list[str]) -> int:
         (recipe.eval_settings, "evaluate") if command == "eval" else (recipe.predict_settings, "predict")
     )
     settings = parse_flags(kind, flags, f"samestep {command} RUN")
+    check_reads_stores(package, settings)
     if bool(folder) == bool(getattr(settings, "model", None)):
         alternative = (
             f", or `{package.rpartition('.')[2]} --model NAME`" if hasattr(settings, "model") else ""

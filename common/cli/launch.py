@@ -13,6 +13,7 @@ from common.cli import launchers, link, network
 from common.cli.rank import Job, run_rank
 from common.cli.supervisor import supervise
 from common.data.environment import local_place
+from common.files.store_paths import StorePath, without_credentials
 from common.runtime import launched
 from common.runtime.errors import InputError
 from common.settings import Machine
@@ -27,6 +28,10 @@ _QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 def start(job: Job) -> int:
     """Runs the job to its end, and returns its exit status."""
     machine, starter = job.settings, launched.starter()
+    if isinstance(getattr(machine, "data", None), StorePath):
+        # Launchers and messages repeat the command, and wandb records it.
+        job = replace(job, module_and_flags=without_credentials(job.module_and_flags))
+        sys.argv[:] = without_credentials(sys.argv)
     if starter not in (None, "srun"):
         if not link.is_supervised():
             _check_against(starter, machine)

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import tyro
 
 from common.cli import accelerate_config
 from common.cli.help import help_text
 from common.cli.resuming import Defaults, earlier_defaults
+from common.files.store_paths import StorePath, without_credentials
 from common.runtime import launched
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import RUN_RECORD, read_record
@@ -62,7 +63,16 @@ def read_command(package: str, flags: list[str], defaults: Defaults | None = Non
         settings = replace(_without_alternatives(settings, layer, source), **layer)
     settings = _without_alternatives(settings, given, "the flags")
     settings = parse_flags(kind, flags, f"samestep train {package.rpartition('.')[2]}", settings)
+    check_reads_stores(package, settings)
     return replace(settings, run_defaults=beneath)
+
+
+def check_reads_stores(package: str, settings: Machine) -> None:
+    """A recipe of one's own may pass any `--data` to `TarShards`, so only the built-in ones are refused."""
+    data = getattr(settings, "data", None)
+    if isinstance(data, StorePath) and "." in package and not recipe_of(package).pack_settings:
+        name = package.rpartition(".")[2]
+        raise InputError(f"the {name} recipe reads no shards, and so no store. Copy {data} to a disk.")
 
 
 def _files(package: str, kind: type[Settings], given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
@@ -103,6 +113,8 @@ def parse_plain_flags(kind: type[S], flags: list[str], command: str, default: S 
         if launched.rank() == 0:
             print(help_text(kind, command, default))
         sys.exit(0)
+    if Path in (hint := get_type_hints(kind).get("data"), *get_args(hint)):
+        flags = without_credentials(flags)  # A `Path` would change the slashes in a signature.
     settings = tyro.cli(
         kind,
         args=flags,

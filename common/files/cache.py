@@ -39,6 +39,8 @@ def cached(cache_dir: Path | None, name: str, key: Any, build: Callable[[Path], 
         built_here = True
         heard = BufferingHandler(capacity=10_000)
         heard.setLevel(logging.WARNING)
+        # An outage says nothing about the data.
+        heard.addFilter(lambda record: record.name != "common.data.store.transport")
         logging.getLogger().addHandler(heard)
         try:
             build(empty)

@@ -11,6 +11,7 @@ from typing import Any
 from common.data import build_once
 from common.files.digest import digest_value
 from common.files.downloads import downloaded
+from common.files.store_paths import as_path
 from common.runtime.errors import InputError
 
 WriteSplit = Callable[[Path, str, Any], None]
@@ -26,7 +27,7 @@ def on_disk(
     """
     named = re.fullmatch("hf:([^:]+)(?::([^:]+))?", str(data))
     if not named or data.exists():
-        return data
+        return as_path(data)
     label = "-".join(re.findall(r"\w+", str(data))[-4:]) + "-" + digest_value(str(data))[:8]
     by_hand = f"it with `samestep prepare` and the same --data, and copy the folder `{name}` that this makes"
     fetch = partial(_write_splits, named[1], named[2], write or _write_json_lines)

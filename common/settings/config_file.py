@@ -9,6 +9,7 @@ import msgspec
 import tomli_w
 
 from common.files.atomic import write_text
+from common.files.store_paths import StorePath, as_path
 from common.files.text import read_text
 from common.runtime.errors import InputError, suggest
 from common.settings.kinds import is_by_hardware
@@ -16,6 +17,7 @@ from common.settings.shared import Settings
 
 # TOML has no null. The command line spells it this way too.
 _NONE = "None"
+_ONLY_ON_DISK = ("out", "output", "cache_dir", "input", "init_from", "exclude_rows")
 
 
 def write_config(path: Path, settings: Settings) -> None:
@@ -62,17 +64,16 @@ def checked(kind: type, name: str, value: Any, where: str) -> Any:
     if is_by_hardware(value):
         return value
     try:
-        return msgspec.convert(
-            value,
-            get_type_hints(kind, include_extras=True)[name],
-            dec_hook=_as_path,
-        )
+        value = msgspec.convert(value, get_type_hints(kind, include_extras=True)[name], dec_hook=_as_path)
     except msgspec.ValidationError as error:
         raise InputError(f"{where} can't be {value!r}. {str(error).replace('`', '')}") from None
+    if isinstance(value, StorePath) and name in _ONLY_ON_DISK:
+        raise InputError(f"{where} can't be {value}. Only --data may be in a store.")
+    return value
 
 
 def _as_path(_: type, given: Any) -> Path:
-    if "\0" in str(path := Path(given)):
+    if "\0" in str(path := as_path(given)):
         raise ValueError("A path has no NUL in it")
     try:
         return path.expanduser()

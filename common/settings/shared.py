@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 import tyro
 from msgspec import Meta
 
+from common.files.store_paths import as_path
 from common.runtime.errors import InputError
 from common.runtime.runs import as_json, check_outside_runs, check_scores_folder
 from common.settings.fine_tuning import FineTuning
@@ -17,8 +18,15 @@ from common.settings.launch import Launch
 from common.settings.sharding import Sharding
 
 
+class _WithData:
+    def __post_init__(self) -> None:
+        # Here, an address that a program gives loses its credentials too, before anything can record them.
+        if isinstance(data := getattr(self, "data", None), Path):
+            object.__setattr__(self, "data", as_path(data))
+
+
 @dataclass(frozen=True, kw_only=True)
-class Machine(Launch):
+class Machine(Launch, _WithData):
     """The settings of any command that computes: where, in what precision, and how much at a time."""
 
     device: Once[Literal["auto", "cpu", "cuda"]] = "auto"
@@ -105,7 +113,7 @@ class ClassColumns:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackSettings:
+class PackSettings(_WithData):
     """Writes a data set as tar shards, which `--data` takes in its place."""
 
     data: Path

@@ -96,6 +96,8 @@ class Config(SplitOptions, ViewOptions, Settings):
     """On CUDA, take BatchNorm's statistics over all ranks. The run then depends on their number."""
     gpu_decode: bool = False
     """Decode and augment training JPEGs on the device."""
+    store_cache: Free[Amount] = 0.0
+    """With --data in an object store, keep up to this many GB of the training images in --cache-dir."""
 
     def check(self) -> None:
         super().check()

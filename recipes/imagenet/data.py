@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from common.data import Purpose, key
 from common.data.order import permute
+from common.files.cache import cache_folder
 from common.files.duplicates import held_together, warn_of_shared
 from common.files.labels import look_alikes, warn_of_lone_labels
 from common.files.splits import SPLIT_NAMES
+from common.files.store_paths import is_packed
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import read_typed_record
 from recipes.imagenet.config import LabelOptions, ReadOptions, SplitOptions
@@ -58,21 +60,27 @@ class Corpus:
 
 
 def load_corpus(
-    data: Path | None, cache_dir: Path | None, options: SplitOptions, encoding: str | None = None
+    data: Path | None,
+    cache_dir: Path | None,
+    options: SplitOptions,
+    encoding: str | None = None,
+    store_cache: float = 0,
 ) -> Corpus:
     """Lists the images of each split, and holds some out for validation if no split is there to score.
 
     `data` is a folder in one of the layouts of formats/, a table, a data set's name, or None for the demo.
-    `encoding` is that of a table of labels, in a layout that has one.
+    `encoding` is that of a table of labels, in a layout that has one. Of training images in an object store,
+    `store_cache` GB are kept in the cache.
     """
     root = named.folder_for(data, cache_dir)
-    if (root / PACK_RECORD).exists():
+    if is_packed(root, PACK_RECORD):
         packed = read_typed_record(root / PACK_RECORD, Packed)
         if options.holdout not in (None, packed.holdout) or options.split_seed not in (0, packed.split_seed):
             raise InputError(
                 "shards are split when they are packed, so --holdout and --split-seed belong there"
             )
-        shards = _shards(root, packed.classes, list(SPLIT_NAMES), packed.multi_label)
+        cache = (cache_folder(cache_dir), round(store_cache * 1e9)) if store_cache else None
+        shards = _shards(root, packed.classes, list(SPLIT_NAMES), packed.multi_label, cache)
         return Corpus(packed.classes, shards.pop("train"), shards, packed.multi_label)
 
     sets = read_sets(root, SPLIT_NAMES, options, cache_dir, encoding)
@@ -130,7 +138,7 @@ def load_scored(
     root = named.folder_for(data, cache_dir)
     if not isinstance(options, LabelOptions):
         options = LabelOptions(skip_bad_images=options.skip_bad_images)
-    if (root / PACK_RECORD).exists():
+    if is_packed(root, PACK_RECORD):
         scored = _shards(root, classes, ["val", "test"], multi_label)
     else:
         sets = read_sets(root, ["val", "test"], options, cache_dir, encoding)
@@ -176,7 +184,13 @@ def _no_such_class(name: str, classes: list[str], where: Path) -> str:
     return f"{where} has the class {name!r}, which the model is not trained on. {hint}"
 
 
-def _shards(root: Path, classes: list[str], wanted: list[str], multi_label: bool) -> dict[str, Images]:
+def _shards(
+    root: Path,
+    classes: list[str],
+    wanted: list[str],
+    multi_label: bool,
+    cache: tuple[Path, int] | None = None,
+) -> dict[str, Images]:
     packed = read_typed_record(root / PACK_RECORD, Packed)
     numbers = {name: number for number, name in enumerate(classes)}
     if unseen := [name for name in packed.classes if name not in numbers]:
@@ -185,7 +199,10 @@ def _shards(root: Path, classes: list[str], wanted: list[str], multi_label: bool
         raise InputError(f"only one of {root} and the model has several labels for an image")
     labels, width = [numbers[name] for name in packed.classes], len(classes) if multi_label else None
     present = [name for name in wanted if name in packed.splits or name == "train"]
-    return {name: ShardImages(root / name, labels, packed.same_as, width) for name in present}
+    return {
+        name: ShardImages(root / name, labels, packed.same_as, width, cache if name == "train" else None)
+        for name in present
+    }
 
 
 def _strata(labels: NDArray[np.generic], counts: NDArray[np.int64]) -> NDArray[np.int64]:

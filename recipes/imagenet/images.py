@@ -1,6 +1,6 @@
 """Labelled image files, in a folder or in shards, and the dataset that decodes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data import TarShards
+from common.data.ahead import read_ahead
 from common.files.digest import digest_arrays, digest_value
 from common.files.duplicates import Ids
 from common.runtime.errors import InputError
@@ -75,18 +76,24 @@ class ShardImages:
     """`Images` in the tar shards that `samestep pack` wrote."""
 
     def __init__(
-        self, folder: Path, labels: list[int], same_as: dict[str, str], mask_width: int | None = None
+        self,
+        folder: Path,
+        labels: list[int],
+        same_as: dict[str, str],
+        mask_width: int | None = None,
+        cache: tuple[Path, int] | None = None,
     ) -> None:
         """`labels` renumbers the stored classes. `same_as` gives a folder's digest for a fingerprint.
 
-        With several labels an image, `mask_width` is the number of the model's classes.
+        With several labels an image, `mask_width` is the number of the model's classes. `cache` is passed
+        to `TarShards`.
         """
         self._mask_width = mask_width
         try:
-            self._shards, self._labels = TarShards(folder), labels
+            self._shards, self._labels = TarShards(folder, cache=cache), labels
         except ValueError as error:
             raise InputError(str(error)) from None
-        self._names: dict[int, str] = {}
+        self._latest_name = -1, ""
         self.digest = same_as.get(self._shards.fingerprint, self._shards.fingerprint)
 
     def __len__(self) -> int:
@@ -100,10 +107,12 @@ class ShardImages:
         return sample["jpg"], [number in numbers for number in range(self._mask_width)]
 
     def name(self, row: int) -> str:
-        # Each validation asks again, and a name costs the reading of its image.
-        if row not in self._names:
-            self._names[row] = self._sample(row)["txt"]
-        return self._names[row]
+        # A name costs the reading of its image, unless that was the last one read.
+        latest, name = self._latest_name
+        return name if latest == row else self._sample(row)["txt"]
+
+    def read_ahead(self, rows: Sequence[int]) -> None:
+        self._shards.read_ahead(rows)
 
     def _sample(self, row: int) -> dict[str, Any]:
         try:
@@ -113,6 +122,7 @@ class ShardImages:
         are_classes = all(stored in range(len(self._labels)) for stored in self._stored_labels(sample))
         if not {"jpg", "txt"} <= sample.keys() or not are_classes:
             raise InputError(f"{self._shards.paths[0].parent}: row {row} is not as `samestep pack` writes it")
+        self._latest_name = row, sample["txt"]
         return sample
 
     def _stored_labels(self, sample: dict[str, Any]) -> list[Any]:
@@ -128,6 +138,10 @@ class Viewed:
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def read_ahead(self, rows: Sequence[int]) -> None:
+        """The loader says which rows come next, so that those in an object store are fetched meanwhile."""
+        read_ahead(self.images, rows)
 
     def __getitem__(self, index: int | tuple[int, Crop]) -> tuple[Any, Label]:
         row, crop = index if isinstance(index, tuple) else (index, None)

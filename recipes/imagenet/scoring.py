@@ -43,7 +43,8 @@ def score(model: Classifier, images: Images, machine: Machine, world: World) -> 
 def _score_several(model: Classifier, images: Images, machine: Machine, world: World) -> Scores:
     from sklearn.metrics import average_precision_score, f1_score  # Slow to import.
 
-    logits, labels = map(np.stack, zip(*_outputs(model, _all_logits, images, machine, world), strict=True))
+    names, outputs = zip(*_outputs(model, _all_logits, images, machine, world), strict=True)
+    logits, labels = map(np.stack, zip(*outputs, strict=True))
     # A class that no image has would count as a precision of 0.
     precisions = [average_precision_score(labels[:, n], logits[:, n]) for n in np.flatnonzero(labels.any(0))]
     metrics = {
@@ -54,7 +55,7 @@ def _score_several(model: Classifier, images: Images, machine: Machine, world: W
     classes = model.card.classes
     rows = [
         {
-            "file": images.name(row),
+            "file": names[row],
             **_likely(logits[row], classes),
             "label": list(compress(classes, labels[row])),
         }
@@ -68,10 +69,26 @@ def _likely(logits: NDArray[np.float32], classes: list[str]) -> dict[str, Any]:
     return {"prediction": [classes[n] for n in np.argsort(-logits, kind="stable") if logits[n] > 0]}
 
 
+class _Named(Viewed):
+    """A shard has each name beside its image, so a rank that asked later would read all images again."""
+
+    def __getitem__(self, row: Any) -> Any:
+        return super().__getitem__(row), self.images.name(row)
+
+
+def _collate_named(rows: list[Any]) -> tuple[Batch, list[str]]:
+    return collate_by_shape([viewed for viewed, _ in rows]), [name for _, name in rows]
+
+
 def _outputs(model: Classifier, predict: Any, images: Images, machine: Machine, world: World) -> list[Any]:
-    dataset = Viewed(images, CentreView(model.card))
+    """Each image's name, and what `predict` gives for it."""
+
+    def with_names(model: Classifier, named: tuple[Batch, list[str]]) -> Iterator[tuple[str, Any]]:
+        return zip(named[1], predict(model, named[0]), strict=True)
+
+    dataset = _Named(images, CentreView(model.card))
     with _without_kernel_search():
-        return predict_rows(model, predict, dataset, machine, world, collate=collate_by_shape)
+        return predict_rows(model, with_names, dataset, machine, world, collate=_collate_named)
 
 
 def classify(
@@ -91,8 +108,7 @@ def classify(
             rows = [row | class_columns(its, classes, more) for row, its in zip(rows, chances, strict=True)]
         return rows
 
-    outputs = _outputs(model, describe, images, machine, world)
-    return [{"file": images.name(number), **row} for number, row in enumerate(outputs)]
+    return [{"file": name, **row} for name, row in _outputs(model, describe, images, machine, world)]
 
 
 def _logits(model: Classifier, batch: Batch) -> Tensor:

@@ -30,7 +30,11 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
 
         gpu_jpeg.decoder_for(world.device)  # So that a missing one is named before the images are read.
     is_noise = config.data and str(config.data) == "synthetic" and not config.data.exists()
-    corpus = None if is_noise else load_corpus(config.data, config.cache_dir, config, config.encoding)
+    corpus = (
+        None
+        if is_noise
+        else load_corpus(config.data, config.cache_dir, config, config.encoding, config.store_cache)
+    )
     classes, scored = (corpus.classes, corpus.scored) if corpus else (synthetic.CLASSES, {})
     multi_label = bool(corpus and corpus.multi_label)
     metrics = MULTI_LABEL_METRICS if multi_label else METRICS

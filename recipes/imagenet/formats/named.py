@@ -6,6 +6,7 @@ from pathlib import Path
 from torchvision import datasets
 
 from common.data import build_once
+from common.data.store.address import is_address
 from common.files.cache import cached
 from common.files.downloads import downloaded
 from common.files.hub_data import on_disk
@@ -22,7 +23,7 @@ def folder_for(data: Path | None, cache_dir: Path | None) -> Path:
     if data is None:
         return demo_folder(cache_dir)
     data = on_disk(data, cache_dir, embedded.write_split, "images")
-    if data.is_dir() or (data.is_file() and table_format(data)):
+    if is_address(data) or data.is_dir() or (data.is_file() and table_format(data)):
         return data
     if data.exists():
         raise InputError(f"--data takes a folder or a table, and {data} is neither. Unpack an archive first.")

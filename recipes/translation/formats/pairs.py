@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from common.data import TarShards
+from common.data.store.address import is_address
 from common.files.digest import digest_files
 from common.files.lines import read_lines
 from common.files.tables import table_format
@@ -42,7 +43,7 @@ class PairSet:
         path = self.paths[0]
         if len(self.paths) == 2:
             pairs = _aligned(path, self.paths[1], self.encoding)
-        elif path.is_dir():
+        elif _holds_shards(path):
             pairs = _from_shards(path, self.direction)
         elif table_format(path) or not is_table(path):
             pairs = from_table(path, self.direction, self.among_several, self.encoding)
@@ -53,7 +54,7 @@ class PairSet:
     def files_digest(self) -> list[str]:
         """For a cache's key: all that decides which pairs the files give."""
         path = self.paths[0]
-        content = _shards(path).fingerprint if path.is_dir() else digest_files(self.paths)
+        content = _shards(path).fingerprint if _holds_shards(path) else digest_files(self.paths)
         # A table's name may say which column is which.
         return [content, path.name, encoding_key(self.encoding)]
 
@@ -94,6 +95,10 @@ def _aligned(first: Path, second: Path, encoding: str | None) -> Iterator[Pair]:
         yield source, target
 
 
+def _holds_shards(path: Path) -> bool:
+    return path.is_dir() or is_address(path)
+
+
 def _shards(folder: Path) -> TarShards:
     try:
         return TarShards(folder)
@@ -103,6 +108,7 @@ def _shards(folder: Path) -> TarShards:
 
 def _from_shards(folder: Path, direction: Direction) -> Iterator[Pair]:
     shards = _shards(folder)
+    shards.read_ahead(range(len(shards)))  # From an object store, they then come in a few large requests.
     for row in range(len(shards)):
         try:
             sample = shards[row]

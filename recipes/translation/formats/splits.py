@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from pathlib import Path
 
+from common.data.store.address import is_address
 from common.files.splits import split_named
+from common.files.store_paths import is_packed
 from common.files.tables import table_format
 from common.runtime.errors import InputError
 from common.runtime.runs import read_typed_record
@@ -64,7 +66,7 @@ def find_sets(
         encoding: That of the text files. None detects it.
         plain_only: In a folder, find only aligned text, TSV and JSON Lines.
     """
-    if not data.exists():
+    if not (data.exists() or is_address(data)):
         raise InputError(f"{data} does not exist")
     if named := getattr(files, f"{split}_files"):
         sets = list(_named(data if data.is_dir() else data.parent, named, directions, split))
@@ -112,7 +114,7 @@ def _named(folder: Path, names: Sequence[str], directions: list[Direction], spli
 
 
 def _in_folder(folder: Path, listed: list[Path], split: str, direction: Direction) -> Iterator[PairSet]:
-    if (folder / PACK_RECORD).exists():
+    if is_packed(folder, PACK_RECORD):
         # Where both directions are packed, they are the same pairs.
         mine = [packed for packed in _packed_sets(folder) if packed.split == split]
         exact = [packed for packed in mine if packed.direction == direction]
@@ -180,7 +182,7 @@ def _warn_of_unused(paths: list[Path], sets: list[PairSet], directions: list[Dir
 
 
 def _packed_sets(folder: Path) -> list[PackedSet]:
-    return read_typed_record(folder / PACK_RECORD, Packed).sets if (folder / PACK_RECORD).exists() else []
+    return read_typed_record(folder / PACK_RECORD, Packed).sets if is_packed(folder, PACK_RECORD) else []
 
 
 def _by_name(paths: list[Path], language: str | None) -> dict[str, Path]:
