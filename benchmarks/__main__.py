@@ -14,6 +14,7 @@ NAMES = (
     "translation",
     "speech",
     "images",
+    "store",
     "loop",
     "ddp",
     "data",

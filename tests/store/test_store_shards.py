@@ -250,6 +250,7 @@ def test_shards_are_not_written_to_a_store_nor_mixed_with_local_ones(folder, tmp
         TarShards(["s3://bucket/a.tar", folder / "shard-000000.tar"])
 
 
+@pytest.mark.cluster
 def test_a_copy_under_another_name_reads_a_store_and_ends_quietly(s3, folder, tmp_path):
     shutil.copytree(ROOT / "common/data", tmp_path / "samestep_data")
     program = f"""
