@@ -13,6 +13,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,7 @@ from common.cli.options import read_command
 from common.data import ShareLoader
 from common.data.machine import to_device
 from common.runtime.errors import Stopped
+from common.runtime.host_memory import ask_for_huge_pages
 from common.training import hardware
 from common.training.planning import make_plan
 from common.world import DistributedWorld, World, choose_device
@@ -63,7 +65,7 @@ def _resident_mib(field: str) -> float:
 
 
 def race(flags: Flags, ranks: int, length: Length) -> dict[str, float]:
-    """Rows a minute, with the same padded batches on both sides."""
+    """Rows a minute, with the same padded batches, and huge pages, on both sides."""
 
     def rate(measure: Callable[..., float], more: Flags, seed: int) -> float:
         with tempfile.TemporaryDirectory() as out:
@@ -71,7 +73,7 @@ def race(flags: Flags, ranks: int, length: Length) -> dict[str, float]:
             return 60 * on_ranks(ranks, partial(measure, length), [*run, "--eval-every", 10_000])[0]
 
     contenders = {
-        "a plain FSDP2 loop": partial(rate, _plain_loop, []),
+        "a plain FSDP2 loop": partial(rate, _plain_loop, ["--shard"]),
         "--shard": partial(rate, _ours, ["--shard"]),
         "--shard --exact": partial(rate, _ours, ["--shard", "--exact", "--micro-batches", ranks]),
     }
@@ -115,8 +117,11 @@ def _plain_loop(length: Length, settings: Any, world: World) -> float:
 def on_ranks(size: int, measure: Callable[[Any, World], float], flags: Flags) -> list[float]:
     """In new processes, so that none has another run's memory."""
     spawning = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, spawning) as pool:
-        return list(pool.map(partial(_as_rank, size, folder, measure, flags), range(size)))
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ):
+        if "--shard" in flags:  # As the command does.
+            ask_for_huge_pages()
+        with ProcessPoolExecutor(size, spawning) as pool:
+            return list(pool.map(partial(_as_rank, size, folder, measure, flags), range(size)))
 
 
 def _as_rank(

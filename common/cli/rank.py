@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from common.cli import link
-from common.runtime import imports, launched, logs, stopping
+from common.runtime import host_memory, imports, launched, logs, stopping
 from common.runtime.errors import Ending, OutOfMemory, Planned, RankCannotStart, RunFailed, Stopped
 from common.settings import Machine, Settings
 from common.settings.kinds import seconds
@@ -52,6 +52,8 @@ def run_rank(job: Job) -> int:
     except OSError as error:
         raise RunFailed(f"rank {launched.rank()} can't reach the command that started it: {error}") from None
 
+    if training and training.sharding().shard:
+        host_memory.ask_for_huge_pages()
     imports.begin()
     imports.load_torch()
     from common.cli.calling import call, function_of

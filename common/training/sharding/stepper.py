@@ -59,6 +59,8 @@ class ShardedStepper(Stepper):
 
     def _through_root(self, *arguments: Any) -> Tensor:
         self._gathered.clear()
+        # Within the pass, FSDP would keep this gather's buffer until the first block's has arrived.
+        self._units.root.module.unshard()
         sums = self._units.root.module(partial(self.loss.module, *arguments))
         give_zeros_to_unused(self._gathered, sums)
         return sums

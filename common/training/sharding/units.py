@@ -5,8 +5,6 @@ biases, is the root's unit. That stays in full precision, as it would under auto
 throughout a pass, so that a loss may use a tied embedding directly.
 """
 
-import ctypes
-import platform
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from common.runtime.errors import InputError
+from common.runtime.host_memory import return_large_tensors
 from common.settings import Settings
 from common.training import anatomy
 from common.training.hardware import HALF_TYPES, autocast
@@ -27,7 +26,6 @@ from common.world.shard_group import ShardGroup, shard_group
 
 _LARGE = 2**20
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
-_M_MMAP_THRESHOLD = -3
 
 
 class Root(nn.Module):
@@ -81,7 +79,7 @@ def shard_model(model: nn.Module, blocks: Sequence[nn.Module], settings: Setting
     half = HALF_TYPES.get(settings.precision)
     policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=dtype, cast_forward_inputs=False)
     if world.device.type == "cpu":
-        _return_freed_memory()
+        return_large_tensors()
     for buffer in model.buffers():
         buffer.data = buffer.data.to(world.device)
     for module in model.modules():
@@ -116,12 +114,6 @@ def shard_model(model: nn.Module, blocks: Sequence[nn.Module], settings: Setting
         # On seeing this mark, transformers' `generate` waits for every other rank at each token.
         module._is_fsdp_managed_module = False  # type: ignore[assignment]
     return Units(model, root, units, group)
-
-
-def _return_freed_memory() -> None:
-    """Left alone, glibc keeps the holes that gathered blocks leave, which add up to more than the model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
 
 
 def _check(model: nn.Module, blocks: Sequence[nn.Module], names: dict[nn.Module, str]) -> None:
