@@ -29,13 +29,15 @@ def _by_micro_batch_and_layer(stepper: Stepper, share: Share, top: int) -> Itera
     world, is_one_loss = stepper.world, isinstance(stepper.loss, WholeStepLoss)
     trained = {name: each for name, each in stepper.model.named_parameters() if each.requires_grad}
     totals, mine = {name: torch.zeros_like(each) for name, each in trained.items()}, []
+    # With sharded weights, every rank computes every micro-batch.
+    own_sizes = {index: len(part.draws) for index, part in share.micro_batches.items()}
+    sizes = {index: size for theirs in world.gather(own_sizes) for index, size in theirs.items()}
     for index, terms in stepper.passes(share):
         gradients = {name: each.grad for name, each in trained.items() if each.grad is not None}
         torch._foreach_add_([totals[name] for name in gradients], list(gradients.values()))
         norms = _norms_by_layer(gradients)
-        rows, loss = len(share.micro_batches[index].draws), "" if is_one_loss else sum(terms.values())
+        rows, loss = sizes[index], "" if is_one_loss else sum(terms.values())
         mine.append((index, rows, loss, math.hypot(*norms.values()), _largest_first(norms)[0]))
-    # With sharded weights, every rank has computed every micro-batch.
     parts = sorted({part[0]: part for theirs in world.gather(mine) for part in theirs}.values())
     yield from _table(["micro-batch", "rows", "part of the loss", "gradient norm", "largest in"], parts)
 

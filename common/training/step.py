@@ -290,6 +290,7 @@ class Stepper:
         """Computes this rank's micro-batches of the next step, and changes nothing. Every rank calls this.
 
         Yields each one's index and its part of each term, while the parameters hold its part of the gradient.
+        With sharded weights, every rank computes and yields them all.
         """
         stats_before = self._buffers.begin()
         totals = self._times.sum_beside(self.loss.counts(share))
