@@ -42,6 +42,7 @@ def test_an_exact_run_gives_one_hash(exact_run, tmp_path, launcher, ranks):
 
 
 @needs_horovod
+@pytest.mark.cluster
 def test_a_run_goes_from_launcher_to_launcher(exact_run, tmp_path):
     for launcher, ranks, stop in (("horovod", 2, 7), ("accelerate", 1, 13)):
         run(

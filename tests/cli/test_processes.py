@@ -22,14 +22,20 @@ def test_a_time_limit_saves_and_exits_with_75(tmp_path):
     assert_saved_at_its_last_step(tmp_path, output)
 
 
-@pytest.mark.parametrize("flags", [["--unreadable-row", 5, "--workers", 1], ["--metric", "acuracy"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--unreadable-row", 5, "--workers", 1],
+        pytest.param(["--metric", "acuracy"], marks=pytest.mark.cluster),
+    ],
+)
 def test_bad_input_gets_one_message_and_no_traceback(tmp_path, flags):
     output = run(*TOY, "--out", tmp_path, "--nproc", 2, *flags, status=2)
     assert output.count("error: ") == 1
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize("flags", [[], ["--micro-batches", 1]])
+@pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.cluster), ["--micro-batches", 1]])
 def test_out_of_memory_gives_the_command_that_goes_on(tmp_path, flags):
     output = run(*TOY, "--out", tmp_path / "my run", "--rows-that-fit", 11, *flags, status=1)
     assert "out of memory with 12 rows" in output

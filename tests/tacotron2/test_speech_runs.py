@@ -228,6 +228,7 @@ GUIDED = [*SMALL, "--preset", "guided", "--text", "plain", "--blocks", 1]
 
 
 @pytest.mark.parametrize("model", [SMALL, GUIDED, SMALL_QUICK], ids=["attention", "guided", "durations"])
+@pytest.mark.cluster
 def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(model, data, tmp_path):
     flags = [*model, *EXACT, "--data", data, "--max-tokens", 150, "--epochs", 2]
     one, other = tmp_path / "one", tmp_path / "other"
