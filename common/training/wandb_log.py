@@ -26,6 +26,10 @@ class WandbLog:
     """For rank 0. The client runs in a thread of its own, since it blocks while its server is away."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        # Early Python 3.11 can fail when two threads import at once. The thread reports a missing wandb.
+        with suppress(Exception):
+            import wandb  # noqa: F401
         self._entries: SimpleQueue[Mapping[str, Any] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._send, args=[folder, settings], daemon=True)
         self._thread.start()
@@ -76,7 +80,6 @@ def _as_media(exhibit: Exhibit, scratch: Path) -> Any:
 
 
 def _open_run(folder: Path, settings: Settings) -> Any:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
     # The id lies in the run folder, so that a resume goes on in the same wandb run.
