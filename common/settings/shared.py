@@ -199,11 +199,12 @@ class Settings(Sharding, FineTuning, Machine):
     eps: Amount = 1e-8
     """What AdamW and LAMB add to their denominator, so as not to divide by zero."""
     momentum: Fraction = 0.9
-    """The momentum of sgd."""
+    """The momentum of sgd and muon."""
     clip: Amount = 1.0
     """The largest norm of a step's gradient. 0 turns clipping off."""
-    schedule: Literal["linear", "cosine", "step", "inverse-sqrt", "constant"] = "linear"
-    """How the learning rate falls after the warm-up."""
+    schedule: Literal["linear", "trapezoid", "cosine", "step", "inverse-sqrt", "constant"] = "linear"
+    """How the learning rate falls after the warm-up. trapezoid holds it for half of that time, and then
+    falls linearly."""
     warmup: Fraction | None = None
     """The fraction of the run in which the learning rate rises linearly to --lr."""
     warmup_steps: Whole | None = None
@@ -296,9 +297,8 @@ class Settings(Sharding, FineTuning, Machine):
     def defining(self) -> dict[str, Any]:
         """The settings that are part of the run."""
         values = self._without("free", "once")
-        if (
-            self.__dataclass_fields__["shard"] is Sharding.__dataclass_fields__["shard"]
-        ):  # Not a recipe's own.
+        # A recipe may have a setting of its own by that name.
+        if self.__dataclass_fields__["shard"] is Sharding.__dataclass_fields__["shard"]:
             # A sharded step takes the gradient's norm and the update in another way, which rounds otherwise.
             values["shard"] = self.exact and self.shard
         # The order of a sum depends on the threads that share it.

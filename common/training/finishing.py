@@ -86,11 +86,10 @@ def _borrowing(stepper: Stepper, weights: Mapping[str, Any]) -> Iterator[None]:
     with stepper.changing_weights():
         own = copy_to_cpu(model.state_dict())
         loading.load_weights(model, lora.with_idle_adapters(model, weights))
+    # Any other error than a stop is one rank's alone, which then must not wait for the rest.
     try:
         yield
-    except (
-        stopping.Interrupted
-    ):  # Any other error is one rank's alone, which then must not wait for the rest.
+    except stopping.Interrupted:
         _give_back(stepper, own)
         raise
     _give_back(stepper, own)

@@ -67,7 +67,7 @@ def read_like(state: Any, weight: Tensor) -> Any:
     def read(value: Any) -> Any:
         if value.shape and value.shape == weight.shape:
             return _fill(torch.empty_like(weight, dtype=value.dtype), value)
-        if value.shape and is_sharded(weight):  # Such as Adafactor's factors, which every rank holds whole.
+        if value.shape and is_sharded(weight):  # State of another shape is whole on every rank.
             return _fill_replicated(weight.new_empty(value.shape, dtype=value.dtype), read_all(value))
         return read_all(value)
 

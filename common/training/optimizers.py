@@ -13,12 +13,20 @@ from common.settings import Settings
 from common.training import anatomy, pieces
 from common.training.lamb import Lamb
 from common.training.muon import Muon
+from common.world import World
 
 
 def make_optimizer(
-    model: nn.Module, settings: Settings, head: Sequence[str] = (), blocks: Sequence[nn.Module] | None = None
+    model: nn.Module,
+    settings: Settings,
+    head: Sequence[str] = (),
+    blocks: Sequence[nn.Module] | None = None,
+    world: World | None = None,
 ) -> torch.optim.Optimizer:
-    """The optimizer that the settings describe. `head` and `blocks` are as in `Task`."""
+    """The optimizer that the settings describe. `head` and `blocks` are as in `Task`.
+
+    Given the `world`, its ranks share Muon's work, so all of them must take every step.
+    """
     groups = parameter_groups(model, settings, head, blocks)
     # The fused kernels round a tensor's last values otherwise than the rest, and shards move those.
     is_sharded = any(map(pieces.is_sharded, model.parameters()))
@@ -28,7 +36,8 @@ def make_optimizer(
             kernels = {"foreach": True} if is_sharded else kernels
             return torch.optim.SGD(groups, settings.lr, settings.momentum, **kernels)
         case "muon":
-            return Muon(groups, settings.lr, settings.betas, settings.eps, **kernels)
+            own: Any = {"momentum": settings.momentum, "world": world}
+            return Muon(groups, settings.lr, settings.betas, settings.eps, **own, **kernels)
         case "lamb":
             return Lamb(groups, settings.lr, settings.betas, settings.eps)
     return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, **kernels)
@@ -89,6 +98,8 @@ def learning_rate(settings: Settings, step: int, total: int, peak: float | None 
     match settings.schedule:
         case "linear":
             factor = 1 - decayed
+        case "trapezoid":
+            factor = min(1, 2 * (1 - decayed))
         case "cosine":
             factor = (1 + math.cos(math.pi * decayed)) / 2
         case "step":

@@ -73,7 +73,7 @@ def make_stepper(model: nn.Module, task: Task, settings: Settings, world: World)
         if isinstance(module, nn.Module):
             module.to(world.device)
     optimizer = (
-        task.optimizer(model) if task.optimizer else make_optimizer(model, settings, task.head, blocks)
+        task.optimizer(model) if task.optimizer else make_optimizer(model, settings, task.head, blocks, world)
     )
     stepper = make(optimizer, task.objective, settings, world, task.state)
     stepper.updater.check()

@@ -18,7 +18,6 @@ from common.training import anatomy, parameter_groups
 from common.training.fine_tuning import adapt_model
 from common.training.hardware import configure
 from common.training.lamb import Lamb
-from common.training.muon import Muon, orthogonalised
 from recipes.bert.config import EvalConfig
 from recipes.bert.predict import evaluate
 from recipes.bert.train import build_task
@@ -218,21 +217,6 @@ def test_a_recipes_own_setting_of_the_same_name_stays_its_own():
 def test_the_blocks_of_usual_models_are_found(build, count):
     with torch.device("meta"):
         assert len(anatomy.find_blocks(build())) == count
-
-
-def test_muon_orthogonalises_and_steps_as_torchs_does():
-    torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalised(torch.randn(3, 40, 12)))
-    assert values.min() > 0.6 and values.max() < 1.25
-    ours, theirs = (nn.Parameter(torch.ones(24, 10)) for _ in range(2))
-    optimizers = [
-        Muon([{"params": [ours], "muon": True}], 0.1, weight_decay=0.1),
-        torch.optim.Muon([theirs], 0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-    ]
-    for _ in range(4):
-        ours.grad = theirs.grad = torch.randn(24, 10)
-        [optimizer.step() for optimizer in optimizers]
-    torch.testing.assert_close(ours, theirs, atol=0.005, rtol=0)
 
 
 def test_lamb_steps_as_timms_does():

@@ -11,6 +11,7 @@ from toy.config import laptop
     ("schedule", "after_warmup"),
     [
         ("linear", [1, 0.75, 0.5, 0.25]),
+        ("trapezoid", [1, 1, 1, 0.5]),
         ("cosine", [1, 0.853553, 0.5, 0.146447]),
         ("step", [0.1, 0.1, 0.01, 0.01]),
         ("inverse-sqrt", [(2 / step) ** 0.5 for step in (3, 4, 5, 6)]),
