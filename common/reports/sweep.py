@@ -103,16 +103,17 @@ class Sweep:
         rows = [
             [
                 str(group[0].folder) + (", ..." if group[1:] else ""),
-                *differences.values(),
-                " ".join(str(run.seed) for run in group),
                 *(
                     _spread([_score(run, of, name) for run, of in zip(group, theirs, strict=True)])
                     for name in columns
                 ),
+                " ".join(str(run.seed) for run in group),
+                *differences.values(),
             ]
             for group, differences, theirs in zip(self.groups, self.differences, scores, strict=True)
         ]
-        return Listing("Settings and scores", ["runs", *self.differences[0], "seeds", *columns], rows)
+        # The scores come first, since many settings may differ, and run off the page.
+        return Listing("Scores and settings", ["runs", *columns, "seeds", *self.differences[0]], rows)
 
     def write_page(self, path: Path, metric: str | None = None) -> None:
         losses, others = [], []

@@ -28,10 +28,10 @@ def runs(tmp_path_factory):
 def test_the_table_has_what_differs_and_the_mean_and_spread_over_seeds(runs):
     table = Sweep([*runs, runs[0]]).table()
     low, *high = (results(run)["test"]["accuracy"] for run in runs)
-    assert table.columns == ["runs", "--lr", "seeds", "test accuracy"] and stdev(high) > 0
+    assert table.columns == ["runs", "test accuracy", "seeds", "--lr"] and stdev(high) > 0
     assert [row[1:] for row in table.rows] == [
-        ["0.001", "0", f"{low:.4g}"],
-        ["0.01", "0 1 2", f"{fmean(high):.4g} ± {stdev(high):.2g}"],
+        [f"{low:.4g}", "0", "0.001"],
+        [f"{fmean(high):.4g} ± {stdev(high):.2g}", "0 1 2", "0.01"],
     ]
 
 
@@ -49,13 +49,13 @@ def test_runs_that_are_unfinished_or_on_other_data_are_no_further_seeds(runs, tm
     train_recipe("mnist", [*usual, "--stop-at", 2, "--out", tmp_path / "stopped"])
     train_recipe("mnist", [*usual, "--data", "synthetic", "--preset", "laptop", "--out", tmp_path / "noise"])
     table = Sweep([runs[0], tmp_path / "stopped", tmp_path / "noise"]).table()
-    assert table.columns[1:3] == ["--data", "state"]
-    assert [row[1:3] for row in table.rows] == [
+    assert table.columns[3:5] == ["--data", "state"]
+    assert [row[3:5] for row in table.rows] == [
         ["None", "finished"],
         ["None", "unfinished"],
         ["synthetic", "finished"],
     ]
-    assert table.rows[1][-1] == ""
+    assert table.rows[1][1] == ""
 
 
 def test_a_released_run_differs_only_in_what_was_set_otherwise(tmp_path, monkeypatch):
@@ -86,8 +86,8 @@ def test_forks_of_other_steps_and_repeats_of_a_seed_get_rows_of_their_own(runs, 
     table = Sweep(
         [tmp_path / "0", tmp_path / "4", shutil.copytree(tmp_path / "4", tmp_path / "again")]
     ).table()
-    assert table.columns[1] == "--fork-step" and [row[1:3] for row in table.rows] == [
+    assert table.columns[3] == "--fork-step" and [row[2:4] for row in table.rows] == [
         ["0", "0"],
-        ["4", "0"],
-        ["4", "0"],
+        ["0", "4"],
+        ["0", "4"],
     ]
