@@ -52,7 +52,7 @@ def run_rank(job: Job) -> int:
     except OSError as error:
         raise RunFailed(f"rank {launched.rank()} can't reach the command that started it: {error}") from None
 
-    if training and training.sharding().shard:
+    if training:
         host_memory.ask_for_huge_pages()
     imports.begin()
     imports.load_torch()
@@ -70,6 +70,8 @@ def run_rank(job: Job) -> int:
     try:
         configure(job.settings.threads, bool(training and training.exact), job.settings.tf32)
         world = watchdog.world = join(job.settings.device)
+        if training and world.device.type == "cpu" and not training.sharding().shard:
+            host_memory.keep_freed_memory()
         logs.start(job.package, world.is_main)
         function = function_of(job)
         if training:
