@@ -46,7 +46,9 @@ class Config(LabelOptions, Settings):
     label_smoothing: Fraction = 0.0
     """The fraction of each training target that is spread evenly over the classes."""
     pack: bool = False
-    """Lay training rows end to end instead of padding them: faster, with other dropout masks."""
+    """Lay rows end to end instead of padding them: faster, with other dropout masks."""
+    cpu_dropout: bool = False
+    """On a CPU, draw dropout's masks in bulk: faster, with other masks."""
     varlen: bool = False
     """With --pack: keep rows apart by attention kernels for variable lengths, not by a mask. For CUDA."""
     balance_classes: bool = False
@@ -67,12 +69,18 @@ class Config(LabelOptions, Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(LabelOptions, EvalSettings):
+class Packing:
+    pack: bool = True
+    """Lay rows end to end instead of padding them: faster, and the same up to rounding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Packing, LabelOptions, EvalSettings):
     """Scores a model on a labelled table, or on a folder's dev and test tables."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(ClassColumns, TextOptions, PredictToFile):
+class PredictConfig(Packing, ClassColumns, TextOptions, PredictToFile):
     """Labels a table, or a .txt file with a text a line. The output is .jsonl, .csv or .tsv."""
 
     keep_columns: bool = False
@@ -88,6 +96,7 @@ def base() -> Config:
         epochs=3,
         warmup=0.1,
         pack=True,
+        cpu_dropout=True,
         split_duplicates=False,
     )
 
@@ -101,6 +110,7 @@ def laptop() -> Config:
         epochs=3,
         warmup=0.1,
         pack=True,
+        cpu_dropout=True,
         split_duplicates=False,
     )
 

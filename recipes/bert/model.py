@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from common.text.encoder import TAKE_READY_MASKS, Encoder, save_tokenizer
+from common.text.lanes import keeping_tokens, mask_between_rows
 from recipes.bert.labels import Labels
 from recipes.bert.schema import Schema
 
@@ -26,7 +27,18 @@ class Pretrained(Encoder):
         return self.with_head(kind, labels.names, dropout, keeps_rows, problem_type=problem)
 
 
-def padded_logits(model: Any, batch: dict[str, Any]) -> Tensor:
+def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
+    """Of a padded batch, or of one that packing.py has made."""
+    if "owners" not in batch:
+        return _padded_logits(model, batch)
+
+    with keeping_tokens(model, batch["starts"]):
+        if batch["bounds"]:
+            return model(**batch["inputs"], bounds=batch["bounds"]).logits
+        return model(**batch["inputs"], attention_mask=mask_between_rows(batch["owners"])).logits
+
+
+def _padded_logits(model: Any, batch: dict[str, Any]) -> Tensor:
     inputs = dict(batch["inputs"])
     if model.config.model_type in TAKE_READY_MASKS and model.config._attn_implementation == "sdpa":
         # Given rows by tokens, transformers waits for the GPU to say whether any is padding.

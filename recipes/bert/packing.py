@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from common.text.encoder import TAKE_READY_MASKS
-from common.text.lanes import LANE_TOKENS, first_position, keeping_tokens, lay_out, mask_between_rows
+from common.text.lanes import LANE_TOKENS, first_position, lay_out
 from common.training.evaluation import evaluating
-from recipes.bert.model import padded_logits
+from recipes.bert.model import logits_of
 from recipes.bert.tokens import Collator, TextDataset, Tokens
 
 log = logging.getLogger(__name__)
@@ -65,15 +64,13 @@ class Packer:
         }
 
 
-def logits_of(model: Any, batch: dict[str, Any]) -> Tensor:
-    """Of a packed or a padded batch."""
-    if "owners" not in batch:
-        return padded_logits(model, batch)
-
-    with keeping_tokens(model, batch["starts"]):
-        if batch["bounds"]:
-            return model(**batch["inputs"], bounds=batch["bounds"]).logits
-        return model(**batch["inputs"], attention_mask=mask_between_rows(batch["owners"])).logits
+def packing_for_scores(model: Any, padded: Collator) -> Packer | Collator:
+    """For rows that are not known yet, and so only for models that treat rows of every length alike."""
+    if model.config.model_type not in TAKE_READY_MASKS:
+        return padded
+    ids = np.setdiff1d(np.arange(min(LANE_TOKENS, model.config.vocab_size)), padded.padding[0])
+    made_up = np.column_stack([ids, np.zeros_like(ids)]).astype(np.int32)
+    return packing_for(model, TextDataset([made_up], np.zeros(1), np.zeros(1, np.int64)), padded)
 
 
 def packing_for(

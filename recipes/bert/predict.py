@@ -21,7 +21,7 @@ from recipes.bert.formats.examples import ExampleReader
 from recipes.bert.formats.splits import Splits, explain_missing, find_splits, locate
 from recipes.bert.model import Pretrained
 from recipes.bert.schema import Schema
-from recipes.bert.scoring import compute_logits, predictions_of, score
+from recipes.bert.scoring import compute_logits, predictions_of, score, scoring_collator
 from recipes.bert.tokens import Collator, TextDataset, Tokens, tokenise
 
 
@@ -41,7 +41,9 @@ def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
         datasets[name] = TextDataset(
             list(compress(tokens, known)), targets, np.array(reader.examples.lines)[known]
         )
-    model, collate = pretrained.classifier(schema.labels).to(world.device), Collator(pretrained.tokenizer)
+    model = pretrained.classifier(schema.labels)
+    collate = scoring_collator(model, Collator(pretrained.tokenizer), config.pack)
+    model.to(world.device)
     scores = {
         name: score(model, rows, schema.labels, collate, config, world) for name, rows in datasets.items()
     }
@@ -56,10 +58,9 @@ class _Labeller:
         if schema.labels.kind == "regression" and config.needs_probabilities:
             raise InputError("--top-k and --probabilities need classes, but this model gives a score")
         pretrained = Pretrained(folder)
-        self._tokenizer, self._model = (
-            pretrained.tokenizer,
-            pretrained.classifier(schema.labels).to(world.device),
-        )
+        self._tokenizer, self._model = pretrained.tokenizer, pretrained.classifier(schema.labels)
+        self._collate = scoring_collator(self._model, Collator(self._tokenizer), config.pack)
+        self._model.to(world.device)
 
     def tokenise(self, texts: Iterable[list[str]], name: str) -> Iterator[Tokens]:
         return tokenise(self._tokenizer, texts, self._schema.max_length, name)
@@ -67,7 +68,7 @@ class _Labeller:
     def __call__(self, tokens: Sequence[Tokens]) -> list[dict[str, Any]]:
         labels, config = self._schema.labels, self._config
         dataset = TextDataset(list(tokens), np.zeros(len(tokens)), np.zeros(len(tokens), np.int64))
-        logits = compute_logits(self._model, dataset, Collator(self._tokenizer), config, self._world)
+        logits = compute_logits(self._model, dataset, self._collate, config, self._world)
         rows = predictions_of(logits, labels)
         if not config.needs_probabilities:
             return rows

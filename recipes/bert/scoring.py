@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from common.data.shares import Collate
 from common.settings import Machine
 from common.training import Listing, Scores, predict_rows
 from common.training.classes import rows_by_class
 from common.world import World
 from recipes.bert.config import Kind
 from recipes.bert.labels import Labels
+from recipes.bert.model import logits_of
 from recipes.bert.tokens import Collator, TextDataset
 
 _SHOWN = 10
@@ -47,11 +49,20 @@ def loss_sum(logits: Tensor, targets: Tensor, kind: Kind, smoothing: float = 0.0
     return loss(logits.float(), targets, reduction="sum") / targets.shape[1]
 
 
+def scoring_collator(model: Any, padded: Collator, packs: bool) -> Collate:
+    """The model must still be on the CPU."""
+    if not packs:
+        return padded
+    from recipes.bert import packing  # Only --pack needs that file.
+
+    return packing.packing_for_scores(model, padded)
+
+
 def compute_logits(
-    model: Any, dataset: TextDataset, collate: Collator, machine: Machine, world: World
+    model: Any, dataset: TextDataset, collate: Collate, machine: Machine, world: World
 ) -> Tensor:
     def forward(model: Any, batch: dict[str, Any]) -> Any:
-        return model(**batch["inputs"]).logits.float().cpu().numpy()
+        return logits_of(model, batch).float().cpu().numpy()
 
     rows = predict_rows(model, forward, dataset, machine, world, collate=collate, lengths=dataset.lengths)
     return torch.from_numpy(np.stack(rows))
@@ -78,7 +89,7 @@ def predictions_of(logits: Tensor, labels: Labels) -> list[dict[str, Any]]:
 
 
 def score(
-    model: Any, dataset: TextDataset, labels: Labels, collate: Collator, machine: Machine, world: World
+    model: Any, dataset: TextDataset, labels: Labels, collate: Collate, machine: Machine, world: World
 ) -> Scores:
     logits = compute_logits(model, dataset, collate, machine, world)
     loss = loss_sum(logits, torch.tensor(dataset.targets), labels.kind).item() / len(dataset)

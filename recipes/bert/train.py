@@ -10,13 +10,14 @@ from common.data import class_balanced_weights
 from common.data.shares import Collate
 from common.runtime.errors import InputError
 from common.runtime.runs import model_folder
+from common.text.cpu_dropout import use_cpu_dropout
 from common.text.encoder import head_of
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.bert.config import Config
 from recipes.bert.data import load_corpus
-from recipes.bert.model import Pretrained, padded_logits, save_model
-from recipes.bert.scoring import LOWER_IS_BETTER, METRICS, loss_sum, score, show_mistakes
+from recipes.bert.model import Pretrained, logits_of, save_model
+from recipes.bert.scoring import LOWER_IS_BETTER, METRICS, loss_sum, score, scoring_collator, show_mistakes
 from recipes.bert.tokens import Collator
 
 
@@ -33,12 +34,13 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     seed_weights(config.seed)
     model = pretrained.classifier(labels, config.dropout, keeps_rows=bool(config.init_from))
     training_collate: Collate = collate
-    logits_of = padded_logits
     if config.pack:
         from recipes.bert import packing  # Only this flag needs that file.
 
         training_collate = packing.packing_for(model, corpus.train, collate, config.varlen)
-        logits_of = packing.logits_of
+    scoring_collate = scoring_collator(model, collate, config.pack and training_collate is not collate)
+    if config.cpu_dropout and world.device.type == "cpu" and not (config.compile or config.varlen):
+        use_cpu_dropout(model)
 
     def sums(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
         # transformers' own loss is a mean over the micro-batch, which would depend on the cut.
@@ -56,7 +58,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         objective=Objective(sums, counts={"loss": lambda batch: len(batch["targets"])}),
         head=head_of(model),
         evaluations={
-            name: partial(score, model, dataset, labels, collate, config, world)
+            name: partial(score, model, dataset, labels, scoring_collate, config, world)
             for name, dataset in corpus.scored.items()
         },
         validation=Validation(corpus.validation, metric, LOWER_IS_BETTER[metric])

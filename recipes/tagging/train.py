@@ -8,7 +8,8 @@ from transformers import AutoModelForTokenClassification
 
 from common.cli import train_as_script
 from common.runtime.runs import model_folder
-from common.text.encoder import TAKE_READY_MASKS, Encoder, head_of
+from common.text.cpu_dropout import use_cpu_dropout
+from common.text.encoder import Encoder, head_of
 from common.training import Objective, Task, Validation, choose_metric, seed_weights, train
 from common.world import World
 from recipes.tagging.config import Config
@@ -34,10 +35,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         AutoModelForTokenClassification, card.tags, config.dropout, bool(config.init_from)
     )
     tagger = Tagger(model, encoder.tokenizer, card)
-    # Without this branch, cpu_dropout.py can be deleted.
-    if world.device.type == "cpu" and model.config.model_type in TAKE_READY_MASKS and not config.compile:
-        from recipes.tagging.cpu_dropout import use_cpu_dropout
-
+    if world.device.type == "cpu" and not config.compile:
         use_cpu_dropout(model)
 
     task = Task(

@@ -8,10 +8,14 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from common.data.machine import to_device
+from common.settings import Machine
+from common.text.cpu_dropout import use_cpu_dropout
 from common.training.hardware import autocast
-from recipes.bert.packing import Packer, logits_of, packing_for
+from recipes.bert.model import logits_of
+from recipes.bert.packing import Packer, packing_for
+from recipes.bert.scoring import compute_logits, scoring_collator
 from recipes.bert.tokens import Collator, TextDataset
-from support import needs_cuda, results, train_recipe
+from support import CPU, needs_cuda, results, train_recipe
 from toy.encoder import write_colours
 
 SIZES = {
@@ -92,6 +96,32 @@ def test_a_packed_run_learns(encoder, tmp_path, caplog):
     flags = ["--model", encoder, "--data", write_colours(tmp_path), "--out", tmp_path / "run", "--pack"]
     train_recipe("bert", [*flags, "--lr", 0.01, "--global-batch", 16, "--epochs", 10])
     assert results(tmp_path / "run")["eval"]["accuracy"] == 1 and "does not suit" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "mpnet"])
+def test_scores_are_packed_for_known_models_and_give_the_padded_logits(kind):
+    (model, padded), rows = model_and_collator(kind), rows_of([3, 70, 9, 12, 2, 40, 33, 5, 2])
+    dataset = TextDataset([tokens for tokens, _ in rows], np.zeros(9), np.arange(9))
+    collate, machine = scoring_collator(model, padded, packs=True), Machine(eval_batch=4)
+    assert isinstance(collate, Packer) == (kind != "mpnet")
+    alone = torch.cat([model(**padded([row])["inputs"]).logits for row in rows])
+    torch.testing.assert_close(
+        compute_logits(model, dataset, collate, machine, CPU), alone, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("lengths", [[3, 9, 30], [7, 7]])
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+def test_cpu_dropouts_attention_takes_padded_rows_too(kind, lengths):
+    (model, padded), rows = model_and_collator(kind), rows_of(lengths)
+    expected = logits_of(model, padded(rows))
+    use_cpu_dropout(model)
+    torch.testing.assert_close(logits_of(model, padded(rows)), expected)
+    assert not torch.allclose(logits_of(model.train(), padded(rows)), expected, atol=1e-2)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 1e-9  # Too small to drop anything, so that training's own attention is compared.
+    torch.testing.assert_close(logits_of(model, padded(rows)), expected, atol=1e-4, rtol=0)
 
 
 @needs_cuda

@@ -11,9 +11,9 @@ from seqeval.metrics import accuracy_score, classification_report
 
 from common.runtime.errors import InputError
 from common.serving import load
+from common.text.cpu_dropout import dropout, use_cpu_dropout
 from common.text.encoder import TAKE_READY_MASKS
 from recipes.tagging.config import EvalConfig, PredictConfig
-from recipes.tagging.cpu_dropout import dropout, use_cpu_dropout
 from recipes.tagging.model import Tagger, word_logits
 from recipes.tagging.predict import evaluate, predict
 from support import CPU, EXACT, lines, on_ranks, results, train_recipe, weights_hash

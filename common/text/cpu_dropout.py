@@ -11,11 +11,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from common.text.encoder import TAKE_READY_MASKS
+
 _NAME = "samestep_cpu_dropout"
 
 
 def use_cpu_dropout(model: Any) -> None:
-    """For a model of a kind in TAKE_READY_MASKS, which must be given masks to add to its scores."""
+    """Leaves a model of an unknown kind as it is. A ready mask must then be one to add to the scores."""
+    if model.config.model_type not in TAKE_READY_MASKS or getattr(model.config, "is_decoder", False):
+        return
     model.set_attn_implementation(_NAME)
     for layer in model.modules():
         if type(layer) is nn.Dropout:
@@ -37,12 +41,12 @@ def _forward(layer: nn.Dropout, values: Tensor) -> Tensor:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **given: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **given: Any
 ) -> tuple[Tensor, None]:
     if not given.get("dropout"):  # Only without dropout has torch a fused kernel for the CPU.
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **given)
     scores = (query * given["scaling"]) @ key.transpose(2, 3)
-    weights = dropout(scores.add_(mask).softmax(3), given["dropout"])
+    weights = dropout((scores if mask is None else scores.add_(mask)).softmax(3), given["dropout"])
     return (weights @ value).transpose(1, 2), None
 
 
