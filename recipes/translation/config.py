@@ -89,6 +89,8 @@ class Config(Files, Search, Settings):
 
     layers: Count = 6
     """The blocks in a new Transformer's encoder, and in its decoder."""
+    decoder_layers: Count | None = None
+    """Another number of blocks for the decoder. Default: --layers."""
     width: Annotated[int, Meta(ge=4, multiple_of=2)] = 512
     """The size of a new Transformer's embeddings and hidden states."""
     feed_forward: Count = 2048
@@ -214,6 +216,27 @@ def laptop() -> Config:
     )
 
 
+def quick() -> Config:
+    """The least time to laptop's score: Muon, a shallower decoder and a smaller vocabulary."""
+    return replace(
+        laptop(),
+        vocab_size=4000,
+        decoder_layers=2,
+        init_std=0.03,
+        dropout=0.0,
+        optimizer="muon",
+        lr=5e-3,
+        momentum=0.85,
+        betas=(0.8, 0.98),
+        weight_decay=0.05,
+        schedule="trapezoid",
+        warmup=0.02,
+        epochs=3,
+        eval_every=10_000,
+        length_penalty=1.3,
+    )
+
+
 def finetune() -> Config:
     """For any pretrained model, and by default T5."""
     return Config(
@@ -229,7 +252,7 @@ def finetune() -> Config:
 
 
 RECIPE = Recipe(
-    {preset.__name__: preset for preset in (base, big, tiny, laptop, finetune)},
+    {preset.__name__: preset for preset in (base, big, tiny, laptop, quick, finetune)},
     "base",
     EvalConfig,
     PredictConfig,

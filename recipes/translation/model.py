@@ -66,16 +66,13 @@ class Translator:
 
 def new_translator(tokenizer: Any, directions: list[Direction], config: Config) -> Translator:
     card = Card(directions, _prefixes(tokenizer, directions, config.prefix, {}), config.max_length)
-    sizes = {
-        "layers": config.layers,
-        "attention_heads": config.heads,
-        "ffn_dim": config.feed_forward,
-        "layerdrop": 0.0,
-    }
+    sizes = {"attention_heads": config.heads, "ffn_dim": config.feed_forward, "layerdrop": 0.0}
     layout = AutoConfig.for_model(
         # Both are the original Transformer, with sinusoidal positions and one shared embedding.
         "m2m_100" if config.norm == "before" else "marian",
         **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
+        encoder_layers=config.layers,
+        decoder_layers=config.decoder_layers or config.layers,
         vocab_size=len(tokenizer),
         d_model=config.width,
         max_position_embeddings=2 * config.max_length + max(map(len, card.prefixes)) + _ROOM_FOR_PREFIX,

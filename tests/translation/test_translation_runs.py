@@ -130,6 +130,18 @@ def test_exact_by_token_budget_on_any_ranks_from_text_or_shards(data, tmp_path):
     assert weights_hash(other) == weights_hash(one) and results(other) == results(one)
 
 
+def test_quick_learns_with_a_shallow_decoder_and_the_same_bits_on_other_ranks(data, tmp_path):
+    flags = [*SMALL, *EXACT, "--data", data, "--preset", "quick", "--decoder-layers", 1, "--layers", 2]
+    flags += ["--max-steps", 60]
+    on_ranks(1, train_recipe, "translation", [*flags, "--out", tmp_path / "one"])
+    on_ranks(3, train_recipe, "translation", [*flags, "--out", tmp_path / "other", "--stop-at", 4])
+    on_ranks(1, train_recipe, "translation", [*flags, "--out", tmp_path / "other"])
+    assert weights_hash(tmp_path / "one") == weights_hash(tmp_path / "other")
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "one/final").model
+    assert (len(model.encoder.layers), len(model.decoder.layers)) == (2, 1)
+    assert results(tmp_path / "one")["eval"]["chrf"] > 50
+
+
 def test_evaluation_rows_are_never_filtered(data, tmp_path):
     pairs = ["\tHund", "cat\t", "red cat " * 200 + "\t" + "Hund " * 400, "cat\tKatze"]
     flags = ["--val-files", write_lines(tmp_path / "odd.tsv", pairs), "--max-steps", 1, "--norm", "after"]
