@@ -14,7 +14,7 @@ from toy.every_recipe import tiny
     [
         ("bert --no-pack", ["packing", "varlen"]),
         ("bert", ["varlen"]),
-        ("imagenet", ["gpu_jpeg"]),
+        ("imagenet", ["gpu_jpeg", "whitening"]),
         ("tacotron2", ["graphs"]),
     ],
 )

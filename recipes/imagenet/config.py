@@ -12,6 +12,8 @@ from common.settings import ClassColumns, EvalSettings, PackSettings, PredictToF
 from common.settings.kinds import Amount, Count, Fraction, Free, Whole
 from recipes.imagenet.phases import parse_phases
 
+SMALL_RESNET = "small-resnet"
+
 Side = Annotated[int, Meta(ge=8, le=4096)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 
@@ -65,8 +67,14 @@ class Config(SplitOptions, ViewOptions, Settings):
     """Trains on images in class folders, beside a table, in Parquet or tar files, or on a named set."""
 
     model: str = "resnet50"
-    """torchvision's NAME or timm/NAME. NAME.WEIGHTS, timm's hf-hub:OWNER/NAME and transformers' OWNER/NAME
-    or folder start from those weights."""
+    """torchvision's NAME, timm/NAME or small-resnet. NAME.WEIGHTS, timm's hf-hub:OWNER/NAME and transformers'
+    OWNER/NAME or folder start from those weights."""
+    widths: tuple[Count, ...] = (32, 32, 64, 128, 192)
+    """For small-resnet: the channels of the first convolution, and then of each stage."""
+    depth: Count = 1
+    """For small-resnet: the residual blocks in each stage."""
+    whiten: bool = False
+    """From scratch, fix the first convolution to whiten the training images' patches."""
     pretrained: bool = False
     """Start from the model's default weights, with a new head."""
     image_size: Side = 224
@@ -103,6 +111,10 @@ class Config(SplitOptions, ViewOptions, Settings):
         super().check()
         if self.max_tokens or self.group_by_length:
             raise InputError("images have no lengths, so give --global-batch, without --group-by-length")
+        if len(self.widths) < 2:
+            raise InputError(
+                "--widths takes the first convolution's channels, and those of at least one stage"
+            )
         if self.exact and (self.sync_bn or self.gpu_decode):
             option = "--sync-bn" if self.sync_bn else "--gpu-decode"
             raise InputError(f"--exact refuses {option}, which is not shown to give the same bits")
@@ -239,8 +251,27 @@ def laptop() -> Config:
     )
 
 
+def quick() -> Config:
+    """The least time to a good score from scratch: a narrow ResNet under Muon."""
+    return Config(
+        model=SMALL_RESNET,
+        whiten=True,
+        optimizer="muon",
+        lr=2e-2,
+        momentum=0.85,
+        weight_decay=0.05,
+        global_batch=64,
+        epochs=16,
+        warmup=0.05,
+        image_size=112,
+        min_scale=0.35,
+        label_smoothing=0.1,
+        split_duplicates=False,
+    )
+
+
 RECIPE = Recipe(
-    {preset.__name__: preset for preset in (v1, v2, fast, finetune, laptop)},
+    {preset.__name__: preset for preset in (v1, v2, fast, finetune, laptop, quick)},
     "v1",
     EvalConfig,
     PredictConfig,

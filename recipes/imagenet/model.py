@@ -14,9 +14,10 @@ from common.training.exports import read_weights, save_weights
 from common.training.heads import with_known_rows
 from recipes.imagenet import zoo
 from recipes.imagenet.card import TRANSFORMERS, Card
-from recipes.imagenet.config import Config
+from recipes.imagenet.config import SMALL_RESNET, Config
 from recipes.imagenet.phases import parse_phases
 from recipes.imagenet.positions import resized_positions
+from recipes.imagenet.small_resnet import small_resnet
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +133,8 @@ def starting_model(
             log.warning(
                 "--init-from brings its %s, which replaces --model %s", origin.architecture, config.model
             )
+    elif config.model == SMALL_RESNET:
+        origin = small_resnet(config, classes)
     elif config.pretrained or zoo.names_weights(config.model):
         origin, weights = zoo.pretrained(config.model, size)
     else:

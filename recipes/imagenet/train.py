@@ -59,6 +59,10 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     view = views.TrainingView(config, model.card)
     dataset = Viewed(corpus.train, view) if corpus else synthetic.Noise()
     undecoded = Viewed(corpus.train, gpu_jpeg.keep_encoded) if corpus and config.gpu_decode else None
+    if config.whiten and not given_weights:
+        from recipes.imagenet.whitening import whiten  # Only this flag needs that file.
+
+        whiten(model, dataset, phases[-1].size, config.seed)
 
     def sums(model: Classifier, batch: tuple[Any, Tensor]) -> dict[str, Tensor]:
         images, labels = batch

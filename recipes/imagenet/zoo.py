@@ -15,6 +15,7 @@ from common.files.atomic import write_json
 from common.runtime.errors import InputError, suggest
 from common.runtime.waiting import working
 from recipes.imagenet.card import TRANSFORMERS, Card
+from recipes.imagenet.config import SMALL_RESNET
 
 _TIMM, _TIMM_ON_THE_HUB = "timm/", ("hf-hub:", "hf_hub:", "local-dir:")
 
@@ -36,7 +37,9 @@ def architecture_of(model: str) -> str:
     if model.startswith(_TIMM):
         known = [_TIMM + name for name in _timm().list_models()]
     if architecture not in known:
-        raise InputError(f"--model: there is no {architecture!r}. {suggest(architecture, known[:2000])}")
+        raise InputError(
+            f"--model: there is no {architecture!r}. {suggest(architecture, [SMALL_RESNET, *known[:2000]])}"
+        )
     return architecture
 
 

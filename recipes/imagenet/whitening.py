@@ -1,0 +1,57 @@
+"""`--whiten`: a first layer that is computed from the images, and never trained (Jordan, 2024)."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.data import Draws, ShareLoader
+from common.data.seeding import generators_restored
+from common.data.shares import Indexable
+from common.runtime.errors import InputError
+from recipes.imagenet.model import Classifier
+from recipes.imagenet.phases import Crop
+from recipes.imagenet.views import collate
+
+_SAMPLE_IMAGES, _SAMPLE_PATCHES, _LARGEST_SIDE = 256, 2**15, 224
+_LEAST_VARIANCE = 5e-4
+"""Keeps the filters from magnifying a direction in which the images hold nothing but rounding."""
+
+
+@torch.no_grad()
+def whiten(model: Classifier, dataset: Indexable, crop: Crop, seed: int) -> None:
+    """Makes the first convolution give the principal components of the images' patches, and freezes it.
+
+    That layer has the largest activations, and frozen it needs no backward pass.
+    """
+    first, norm = _stem(model)
+    rows = np.random.default_rng(seed).choice(len(dataset), min(len(dataset), _SAMPLE_IMAGES), replace=False)
+    crop = Crop(min(crop.size, _LARGEST_SIDE), crop.min_scale)
+    with generators_restored():
+        batches = ShareLoader(dataset, collate, seed).batches([Draws(0, rows, rows, crop)])
+        images = model.normalised(next(batches).batch[0])
+    patches = _patches(images, first.weight.shape[-1]).double()
+    variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+    filters = (directions / (variances + _LEAST_VARIANCE).sqrt()).T.flip(0)
+    # A ReLU follows, which passes only one sign of each component.
+    both_signs = torch.stack([filters, -filters], 1).flatten(0, 1)
+    wanted = torch.arange(first.out_channels) % len(both_signs)
+    first.weight.copy_(both_signs[wanted].view(first.weight.shape))
+    first.requires_grad_(False)
+    # Its first statistics are a mean of 0 and a variance of 1, which is what the filters give.
+    norm.requires_grad_(False).eval()
+
+
+def _stem(model: Classifier) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+    first, norm, *_ = [*(m for m in model.modules() if list(m.parameters(recurse=False))), None]
+    if not (isinstance(first, nn.Conv2d) and first.bias is None and isinstance(norm, nn.BatchNorm2d)):
+        raise InputError(
+            "--whiten needs a network that begins with a convolution without a bias and a BatchNorm, and"
+            f" {model.card.architecture} does not. Give --no-whiten."
+        )
+    return first, norm
+
+
+def _patches(images: Tensor, side: int) -> Tensor:
+    """Squares from all over the images, each as a row."""
+    stride = max(1, int((images[:, 0].numel() / _SAMPLE_PATCHES) ** 0.5))
+    return nn.functional.unfold(images, side, stride=stride).mT.flatten(0, 1)
