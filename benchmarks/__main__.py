@@ -9,6 +9,8 @@ from pathlib import Path
 
 NAMES = (
     "bert",
+    "bert_commands",
+    "bert_predict",
     "tagging",
     "serving",
     "translation",

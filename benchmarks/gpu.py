@@ -34,7 +34,7 @@ TESTS = {
     "shard-tests": ["tests/sharding/test_cuda_sharding.py"],
     "inductor": ["tests/training/test_cuda_inductor.py"],
 }
-_ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "compile")
+_ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "quick", "compile")
 _ON_ALL_CARDS = ("exact", "scaling", "shard")
 PARTS = (*TESTS, *_ON_ONE_CARD, *_ON_ALL_CARDS)
 
@@ -128,7 +128,10 @@ def main() -> int:
         "--rehearse", action="store_true", help="on the CPU at tiny sizes, to check the script"
     )
     parser.add_argument("--minutes", type=float, default=20, help="end a part after this long (default: 20)")
+    parser.add_argument("--data", type=Path, help="the real data for `quick` (default: the recipes' demos)")
     given = parser.parse_args()
+    if given.data:
+        os.environ["SAMESTEP_BENCHMARK_DATA"] = str(given.data.absolute())
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}. The choices are: {', '.join(PARTS)}.")
     if missing := [name for name in _MODULES.split() if not importlib.util.find_spec(name)]:

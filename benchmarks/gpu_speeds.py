@@ -1,6 +1,7 @@
 """The measuring parts of `python -m benchmarks.gpu`: the recipes at their real sizes, with default flags."""
 
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import bert, resnet, sharding, speech, stand_ins, translation
+from benchmarks import bert, quick, resnet, sharding, speech, stand_ins, translation
 from benchmarks.timed_run import settings_of
 from benchmarks.turns import Length, compare
 from common.cli.options import read_command
@@ -43,7 +44,7 @@ class Workloads:
         return 2 if self.small else torch.cuda.device_count()
 
     @property
-    def _device(self) -> list[object]:
+    def device(self) -> list[object]:
         # A rehearsal is given what a GPU gets by default.
         return (
             ["--device", "cpu", "--precision", "bf16", "--workers", 1] if self.small else ["--device", "cuda"]
@@ -54,23 +55,23 @@ class Workloads:
 
     def imagenet(self, data: Path | str) -> list[object]:
         sizes = ["--model", "resnet18", "--image-size", 32, "--global-batch", 16] * self.small
-        return [*self._device, "--data", data, "--lr", 0.01, "--drop-last", *sizes]
+        return [*self.device, "--data", data, "--lr", 0.01, "--drop-last", *sizes]
 
     def bert(self) -> list[object]:
         sizes = {"hidden_size": 96, "num_hidden_layers": 1, "intermediate_size": 96} if self.small else {}
         model = stand_ins.write_encoder(self.folder / "encoder", **sizes)
         data = stand_ins.write_reviews(self.folder / "reviews.csv", 500 if self.small else 20_000)
-        return [*self._device, "--model", model, "--data", data]
+        return [*self.device, "--model", model, "--data", data]
 
     def translation(self) -> list[object]:
         data = stand_ins.write_parallel(self.folder, 500 if self.small else 40_000)
         # Seq2SeqTrainer pads a whole step at once, and the preset's 25,000 tokens would not fit a card so.
         sizes = ["--preset", "laptop", "--layers", 1] if self.small else ["--max-tokens", 8192]
-        return [*self._device, "--data", data, "--src", "en", "--tgt", "de", *sizes]
+        return [*self.device, "--data", data, "--src", "en", "--tgt", "de", *sizes]
 
     def tacotron2(self) -> list[object]:
         data = stand_ins.write_speech(self.folder, 8 if self.small else 600)
-        return [*self._device, "--data", data, *["--preset", "laptop", "--global-batch", 2] * self.small]
+        return [*self.device, "--data", data, *["--preset", "laptop", "--global-batch", 2] * self.small]
 
     def scalable(self) -> Iterator[tuple[str, list[object]]]:
         yield "imagenet", self.imagenet("synthetic")
@@ -122,6 +123,13 @@ def speech_part(work: Workloads) -> Iterator[Figure]:
     # An epoch of warm-up meets every shape, for which graphs are then captured.
     rates = speech.race(work.tacotron2(), ["", "--cuda-graphs"], work.length(Length(9, 5, 1)))
     yield from figures(rates, "frames", {"ours": "3"})
+
+
+def quick_part(work: Workloads) -> Iterator[Figure]:
+    data = os.environ.get("SAMESTEP_BENCHMARK_DATA")
+    flags = [*work.device, *["--max-steps", 2] * work.small]
+    for name, score in quick.scores(Path(data) if data else None, flags):
+        yield name if data else f"{name}, on the demo", score, "", ""
 
 
 def compile_part(work: Workloads) -> Iterator[Figure]:
@@ -199,6 +207,7 @@ PARTS = {
     "bert": bert_part,
     "translation": translation_part,
     "speech": speech_part,
+    "quick": quick_part,
     "compile": compile_part,
     "exact": exact_part,
     "scaling": scaling_part,
