@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +18,12 @@ from benchmarks.turns import compare
 from common.runtime.runs import METRICS, logged_entries
 
 _ROWS, _ROUNDS = 3200, 3
-_GROUPED = "Trainer, grouped"
+
+Command = Callable[[Path, Path, int], tuple[float, float]]
+"""Given the data, a folder and a seed, it returns the steps' seconds and the accuracy."""
 
 
 def trainer(sampling: str, data: Path, out: Path, seed: int) -> tuple[float, float]:
-    """Returns the steps' seconds and the accuracy, as `ours` does."""
     _run("benchmarks.trainer_script", data, out, sampling, seed)
     results = json.loads((out / "results.json").read_text())
     return results["seconds_for_steps"], results["accuracy"]
@@ -38,24 +41,24 @@ def _run(*words: object) -> None:
 
 
 def race(data: Path) -> None:
-    commands = {
-        _GROUPED: partial(trainer, "group_by_length"),
-        "Trainer": partial(trainer, "random"),
-        "ours": ours,
-    }
-    steps: dict[str, list[float]] = {name: [] for name in commands}
+    commands: dict[str, Command] = {"Trainer, grouped": partial(trainer, "group_by_length"), "ours": ours}
+    steps: dict[str, list[float]] = defaultdict(list)
 
-    def whole(name: str, seed: int) -> float:
+    def whole(name: str, command: Command, seed: int) -> float:
         with tempfile.TemporaryDirectory() as out:
             began = time.perf_counter()
-            for_steps, accuracy = commands[name](data, Path(out), seed)
+            for_steps, accuracy = command(data, Path(out), seed)
             seconds = time.perf_counter() - began
         print(f"{name}: {seconds:.1f} s, {for_steps:.1f} for steps; accuracy {accuracy:.1%}", flush=True)
         steps[name].append(_ROWS / for_steps)
         return _ROWS / seconds
 
-    compare({name: partial(whole, name) for name in commands}, _ROUNDS, "rows a second in all")
-    compare({name: rates.__getitem__ for name, rates in steps.items()}, _ROUNDS, "rows a second in steps")
+    compare(
+        {name: partial(whole, name, commands[name]) for name in commands}, _ROUNDS, "rows a second in all"
+    )
+    compare({name: steps[name].__getitem__ for name in commands}, _ROUNDS, "rows a second in steps")
+    # It is too far behind for the spread of the rounds to matter.
+    whole("Trainer", partial(trainer, "random"), 0)
 
 
 def main(data: Path) -> None:

@@ -127,8 +127,7 @@ def speech_part(work: Workloads) -> Iterator[Figure]:
 
 def quick_part(work: Workloads) -> Iterator[Figure]:
     data = os.environ.get("SAMESTEP_BENCHMARK_DATA")
-    flags = [*work.device, *["--max-steps", 2] * work.small]
-    for name, score in quick.scores(Path(data) if data else None, flags):
+    for name, score in quick.scores(Path(data) if data else None, work.device, work.small):
         yield name if data else f"{name}, on the demo", score, "", ""
 
 

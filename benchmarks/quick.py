@@ -10,19 +10,20 @@ from pathlib import Path
 
 _METRICS = {"translation": "bleu", "imagenet": "accuracy"}
 _SCALED_UP = {
-    "translation": "--width 256 --feed-forward 1024 --dropout 0.3 --lr 3e-3 --max-tokens 8192 --epochs 25",
-    "imagenet": "--widths 64 64 128 256 384 --image-size 160 --augment trivial --global-batch 128 --epochs 40",
+    "translation": "--width 256 --feed-forward 1024 --dropout 0.3 --lr 3e-3 --max-tokens 8192",
+    "imagenet": "--widths 64 64 128 256 384 --image-size 160 --augment trivial --global-batch 128",
 }
 """A card has room for a wider model and larger steps. These are first guesses, which no GPU has tuned."""
 
 
-def scores(data: Path | None, flags: Sequence[object]) -> Iterator[tuple[str, str]]:
+def scores(data: Path | None, flags: Sequence[object], rehearses: bool) -> Iterator[tuple[str, str]]:
     """Without `data`, the recipes learn their demos."""
     for recipe, metric in _METRICS.items():
         shared = [*(_real_data(data)[recipe] if data else []), "--eval-every", 100_000, *flags]
-        presets = {"laptop": "laptop", "quick": "quick", "quick, scaled up": f"quick {_SCALED_UP[recipe]}"}
-        for name, words in presets.items():
-            seconds, results = _whole_command([recipe, "--preset", *words.split(), *shared])
+        scaled_up = f"quick {_SCALED_UP[recipe]}" + ("" if rehearses else " --epochs 30")
+        for name, words in {"laptop": "laptop", "quick": "quick", "quick, scaled up": scaled_up}.items():
+            command = [recipe, "--preset", *words.split(), *shared, *["--max-steps", 2] * rehearses]
+            seconds, results = _whole_command(command)
             yield f"{recipe} {name}", f"{metric} {results[metric]:.3g} in {seconds:.0f} s"
 
 

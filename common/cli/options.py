@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
@@ -41,10 +41,10 @@ def training_settings(package: str, flags: list[str]) -> Settings:
 def read_command(package: str, flags: list[str], defaults: Defaults | None = None) -> Settings:
     """What the flags say on top of today's preset, or of the `defaults` that a run has recorded."""
     recipe = recipe_of(package)
-    kind = type(recipe.presets[recipe.standard]())
+    kind = type(standard := recipe.presets[recipe.standard]())
     deciding = ["preset", "config", "fork", "data", "model", "init_from"]
     given = _peek(flags, [*deciding, *(name for pair in kind.ALTERNATIVES for name in pair)])
-    layers = _files(package, kind, given)
+    layers = _files(package, standard, given)
 
     stated = {name: value for layer in (*layers.values(), given) for name, value in layer.items()}
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
@@ -75,8 +75,9 @@ def check_reads_stores(package: str, settings: Machine) -> None:
         raise InputError(f"the {name} recipe reads no shards, and so no store. Copy {data} to a disk.")
 
 
-def _files(package: str, kind: type[Settings], given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+def _files(package: str, standard: Settings, given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """The settings of a forked run and then of --config, by their files' names."""
+    kind = type(standard)
     layers = {given["config"]: read_config(Path(given["config"]), kind)} if "config" in given else {}
     own = next(iter(layers.values()), {})
     parent: Path | None
@@ -91,7 +92,10 @@ def _files(package: str, kind: type[Settings], given: Mapping[str, str]) -> dict
         raise InputError(f"--fork: {parent} is a run of {theirs}")
     inherited = read_config(parent / "config.toml", kind)
     inherited = {name: value for name, value in inherited.items() if name not in ("fork", "fork_step")}
-    return {str(parent / "config.toml"): inherited} | layers
+    # A setting that is newer than the parent must not come from today's preset.
+    defining = standard.defining()
+    newer = {f.name: f.default for f in fields(kind) if f.name in defining and f.default is not MISSING}
+    return {str(parent / "config.toml"): newer | inherited} | layers
 
 
 def _from_defaults(kind: type[Settings], defaults: Defaults) -> Settings:

@@ -30,7 +30,7 @@ def _attention(
     bounds: Bounds | None = None,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    """Of rows by heads by tokens by features. Padded batches, as in evaluation, have no `bounds`."""
+    """Of rows by heads by tokens by features. Evaluation's batches have no `bounds`."""
     if bounds is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **given)
     offsets, shortest, longest = bounds

@@ -111,6 +111,8 @@ class Config(SplitOptions, ViewOptions, Settings):
         super().check()
         if self.max_tokens or self.group_by_length:
             raise InputError("images have no lengths, so give --global-batch, without --group-by-length")
+        if self.model != SMALL_RESNET and (self.widths, self.depth) != (Config.widths, Config.depth):
+            raise InputError(f"--widths and --depth shape --model {SMALL_RESNET}, and not {self.model}")
         if len(self.widths) < 2:
             raise InputError(
                 "--widths takes the first convolution's channels, and those of at least one stage"

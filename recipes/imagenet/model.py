@@ -17,7 +17,7 @@ from recipes.imagenet.card import TRANSFORMERS, Card
 from recipes.imagenet.config import SMALL_RESNET, Config
 from recipes.imagenet.phases import parse_phases
 from recipes.imagenet.positions import resized_positions
-from recipes.imagenet.small_resnet import small_resnet
+from recipes.imagenet.small_resnet import has_shape, small_resnet
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +133,8 @@ def starting_model(
             log.warning(
                 "--init-from brings its %s, which replaces --model %s", origin.architecture, config.model
             )
+        elif config.model == SMALL_RESNET and not has_shape(origin, config):
+            log.warning("--init-from brings its own network, which replaces that of --widths and --depth")
     elif config.model == SMALL_RESNET:
         origin = small_resnet(config, classes)
     elif config.pretrained or zoo.names_weights(config.model):

@@ -11,13 +11,18 @@ from recipes.imagenet.config import Config
 def small_resnet(config: Config, classes: list[str]) -> Card:
     if config.pretrained:
         raise InputError(f"{config.model} has no pretrained weights. Name another --model with --pretrained.")
-    stem, *stages = config.widths
-    options = {
+    kind: dict[str, object] = {
         "model_type": "resnet",
         "architectures": ["ResNetForImageClassification"],
         "layer_type": "basic",
-        "embedding_size": stem,
-        "hidden_sizes": stages,
-        "depths": [config.depth] * len(stages),
     }
-    return Card(architecture=TRANSFORMERS + "resnet", options=options, classes=classes)
+    return Card(architecture=TRANSFORMERS + "resnet", options=kind | _shape(config), classes=classes)
+
+
+def has_shape(card: Card, config: Config) -> bool:
+    return _shape(config).items() <= card.options.items()
+
+
+def _shape(config: Config) -> dict[str, object]:
+    stem, *stages = config.widths
+    return {"embedding_size": stem, "hidden_sizes": stages, "depths": [config.depth] * len(stages)}

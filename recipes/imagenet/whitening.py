@@ -13,6 +13,7 @@ from recipes.imagenet.phases import Crop
 from recipes.imagenet.views import collate
 
 _SAMPLE_IMAGES, _SAMPLE_PATCHES, _LARGEST_SIDE = 256, 2**15, 224
+_BATCH_NORMS = nn.BatchNorm2d, nn.SyncBatchNorm
 _LEAST_VARIANCE = 5e-4
 """Keeps the filters from magnifying a direction in which the images hold nothing but rounding."""
 
@@ -41,9 +42,9 @@ def whiten(model: Classifier, dataset: Indexable, crop: Crop, seed: int) -> None
     norm.requires_grad_(False).eval()
 
 
-def _stem(model: Classifier) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+def _stem(model: Classifier) -> tuple[nn.Conv2d, nn.Module]:
     first, norm, *_ = [*(m for m in model.modules() if list(m.parameters(recurse=False))), None]
-    if not (isinstance(first, nn.Conv2d) and first.bias is None and isinstance(norm, nn.BatchNorm2d)):
+    if not (isinstance(first, nn.Conv2d) and first.bias is None and isinstance(norm, _BATCH_NORMS)):
         raise InputError(
             "--whiten needs a network that begins with a convolution without a bias and a BatchNorm, and"
             f" {model.card.architecture} does not. Give --no-whiten."

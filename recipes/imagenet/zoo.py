@@ -33,6 +33,8 @@ def _is_of_transformers(model: str) -> bool:
 def architecture_of(model: str) -> str:
     """`resnet50` of `resnet50.IMAGENET1K_V2`. It must exist."""
     architecture = model.partition(".")[0]
+    if architecture == SMALL_RESNET:
+        raise InputError(f"--model: {SMALL_RESNET} has no pretrained weights, so it can only be trained")
     known = models.list_models(models)
     if model.startswith(_TIMM):
         known = [_TIMM + name for name in _timm().list_models()]

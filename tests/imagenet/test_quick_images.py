@@ -10,11 +10,13 @@ from common.data import seed_generators
 from common.runtime.errors import InputError
 from common.serving import load
 from common.serving.exporting import export
+from recipes.imagenet.config import Config
 from recipes.imagenet.phases import Crop
 from recipes.imagenet.train import build_task
 from support import CPU, EXACT, on_ranks, results, train_recipe, weights_hash
 from toy.photos import write_photo_set
 
+USUAL_WIDTHS = ["--widths", *Config.widths]
 pytestmark = pytest.mark.xdist_group("quick-images")
 
 
@@ -53,9 +55,9 @@ def test_transformers_opens_the_model_and_it_exports(trained, flags, tmp_path):
     export(trained, "onnx", tmp_path)  # It compares the logits itself.
 
 
-@pytest.mark.parametrize("model", ["small-resnet", "shufflenet_v2_x0_5"])
+@pytest.mark.parametrize("model", [["small-resnet"], ["shufflenet_v2_x0_5", *USUAL_WIDTHS]])
 def test_the_first_layer_gives_uncorrelated_components_of_unit_variance_in_both_signs(flags, model):
-    classifier, task = built(*flags, "--model", model)
+    classifier, task = built(*flags, "--model", *model)
     seed_generators(0)
     pixels = torch.stack([task.dataset[row % 24, Crop(32, 0.35)][0] for row in range(96)])
     first = next(layer for layer in classifier.modules() if isinstance(layer, torch.nn.Conv2d))
@@ -72,8 +74,10 @@ def test_training_leaves_the_first_layer_and_its_statistics_alone(flags, trained
     }
 
 
-def test_given_weights_are_not_whitened(flags, trained):
-    model, _ = built(*flags, "--init-from", trained, "--seed", 1)
+@pytest.mark.parametrize("depth", [1, 2])
+def test_given_weights_keep_their_shape_and_are_not_whitened(flags, trained, depth, caplog):
+    model, _ = built(*flags, "--init-from", trained, "--seed", 1, "--depth", depth)
+    assert ("replaces that of --widths and --depth" in caplog.text) == (depth == 2)
     given = load_file(trained / "final/model.safetensors")
     assert all(torch.equal(value, given[name]) for name, value in model.network.state_dict().items())
 
@@ -81,10 +85,12 @@ def test_given_weights_are_not_whitened(flags, trained):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--model", "squeezenet1_1"], "Give --no-whiten"),
+        (["--model", "squeezenet1_1", *USUAL_WIDTHS], "Give --no-whiten"),
+        (["--model", "resnet18"], "shape --model small-resnet, and not resnet18"),
+        (["--model", "small-resnet.DEFAULT", *USUAL_WIDTHS], "has no pretrained weights"),
         (["--widths", 8], "at least one stage"),
         (["--pretrained"], "has no pretrained weights"),
-        (["--model", "small-resnt"], "Did you mean 'small-resnet'"),
+        (["--model", "small-resnt", *USUAL_WIDTHS], "Did you mean 'small-resnet'"),
     ],
 )
 def test_what_does_not_fit_is_named(flags, more, message):

@@ -131,6 +131,15 @@ def test_each_presets_run_is_found_whatever_the_preset_has_become(stored, tmp_pa
     assert read_command(package, ["--preset", name]).lr == 0.123
 
 
+@pytest.mark.parametrize("recipe", COMMANDS)
+def test_a_fork_takes_no_newer_setting_from_todays_preset(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(working_folder(tmp_path))
+    package = f"recipes.{recipe}"
+    parent = training_settings(package, flags_of(recipe))
+    fork = read_command(package, ["--fork", str(run_of(recipe, tmp_path))])
+    assert fork.defining() | {"fork_step": None} == parent.defining() | {"fork_step": None}
+
+
 def test_the_standard_presets_are_the_released_ones():
     """A command that names no preset finds its run only under the same one."""
     standard = {recipe: recipe_of(f"recipes.{recipe}").standard for recipe in COMMANDS}
