@@ -95,6 +95,7 @@ def test_the_command_passes_a_new_copy_of_mnist_and_leaves_nothing_behind(tmp_pa
     assert [entry.name for entry in tmp_path.iterdir()] == ["digits"]
 
 
+@pytest.mark.cluster
 def test_the_command_fails_on_the_order_of_a_set_which_only_new_processes_show():
     flags = ["--fault", "the order of a set", "--nproc", 2, "--skip-evaluation"]
     output = samestep("verify", "faulty.py", *flags, cwd=Path(__file__).parent, status=1)

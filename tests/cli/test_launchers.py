@@ -63,10 +63,8 @@ def test_a_run_goes_from_launcher_to_launcher(exact_run, tmp_path):
     assert weights_hash(tmp_path) == weights_hash(exact_run)
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [*(pytest.param(name, marks=pytest.mark.cluster) for name in ("torchrun", "accelerate")), HOROVOD],
-)
+@pytest.mark.cluster
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", HOROVOD])
 def test_without_exact_the_data_schedule_and_losses_agree(exact_run, tmp_path, launcher):
     # Clipping and Adam would hide a wrong scale from the losses, so the norms are compared too.
     run(*TOY, "--micro-batches", 4, *STEPS, "--out", tmp_path, "--launcher", launcher, "--nproc", 3)

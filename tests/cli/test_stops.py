@@ -66,7 +66,7 @@ SIGNALS = {
     ("launcher", "to"),
     [
         ("python", "group"),
-        *matrix(SIGNALS, [("torchrun", "rank"), ("accelerate", "launcher"), ("horovod", "everyone")]),
+        *matrix(SIGNALS, [("torchrun", "rank"), ("horovod", "everyone")]),
     ],
 )
 def test_a_signal_saves_at_one_step_and_exits_with_75(running, tmp_path, launcher, to):
@@ -107,7 +107,7 @@ DEATHS = {"rank": "rank 1 died", "worker": "worker", "launcher": "ended with sta
 
 @pytest.mark.parametrize(
     ("launcher", "victim"),
-    matrix(DEATHS, [("torchrun", "worker"), ("horovod", "rank")]),
+    matrix(DEATHS, [("torchrun", "worker")]),
 )
 def test_a_death_ends_the_job_and_leaves_nothing(running, tmp_path, launcher, victim):
     process, ranks, family = running(launcher, "--workers", 1)

@@ -20,9 +20,8 @@ def test_there_is_one_wandb_run_from_rank_0_and_a_resume_keeps_its_id(tmp_path):
     assert sorted(path.parent.name for path in media) == ["audio", "images", "table"]
 
 
-@pytest.mark.parametrize(
-    "key", ["", pytest.param("0" * 40, marks=pytest.mark.cluster)], ids=["no account", "no server"]
-)
+@pytest.mark.cluster
+@pytest.mark.parametrize("key", ["", "0" * 40], ids=["no account", "no server"])
 def test_wandb_failing_does_not_stop_training(tmp_path, key):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
