@@ -38,7 +38,7 @@ def race(run: Path, texts: list[str]) -> None:
         "ours --no-pack": partial(rate, load(run, device="cpu", pack=False), "prediction"),
         "ours": partial(rate, load(run, device="cpu"), "prediction"),
     }
-    compare({best: theirs[best]} | ours, 5, "texts a second")
+    compare({best: theirs[best], **ours}, 5, "texts a second")
     same = sum(a == b for a, b in zip(*labels.values(), strict=True))
     print(f"the labels agree on {same} of {len(texts)}")
 
