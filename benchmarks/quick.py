@@ -14,6 +14,10 @@ _SCALED_UP = {
     "imagenet": "--widths 64 64 128 256 384 --image-size 160 --augment trivial --global-batch 128",
 }
 """A card has room for a wider model and larger steps. These are first guesses, which no GPU has tuned."""
+_REHEARSED = {
+    "translation": "--max-steps 2 --precision fp32 --max-tokens 256 --layers 1 --decoder-layers 1 --beams 1",
+    "imagenet": "--max-steps 2 --precision fp32 --global-batch 8 --image-size 64",
+}
 
 
 def scores(data: Path | None, flags: Sequence[object], rehearses: bool) -> Iterator[tuple[str, str]]:
@@ -22,7 +26,7 @@ def scores(data: Path | None, flags: Sequence[object], rehearses: bool) -> Itera
         shared = [*(_real_data(data)[recipe] if data else []), "--eval-every", 100_000, *flags]
         scaled_up = f"quick {_SCALED_UP[recipe]}" + ("" if rehearses else " --epochs 30")
         for name, words in {"laptop": "laptop", "quick": "quick", "quick, scaled up": scaled_up}.items():
-            command = [recipe, "--preset", *words.split(), *shared, *["--max-steps", 2] * rehearses]
+            command = [recipe, "--preset", *words.split(), *shared, *_REHEARSED[recipe].split() * rehearses]
             seconds, results = _whole_command(command)
             yield f"{recipe} {name}", f"{metric} {results[metric]:.3g} in {seconds:.0f} s"
 
