@@ -37,6 +37,12 @@ class Waits(TorchDispatchMode):
         return result
 
 
+def as_on_a_gpu(case, folder):
+    """A GPU ignores --cpu-dropout, and so does a compiled model."""
+    recipe, flags = tiny(case, folder)
+    return recipe, [*flags, "--no-cpu-dropout"] if recipe == "bert" else flags
+
+
 def test_the_watcher_sees_a_wait():
     values = torch.ones(3)
     with Waits(values) as waits:
@@ -58,7 +64,7 @@ def test_no_forward_or_backward_pass_waits_for_the_device(case, tmp_path, monkey
             return backward(self, share, stats)
 
     monkeypatch.setattr(Stepper, "_backward", watched)
-    recipe, flags = tiny(case, tmp_path)
+    recipe, flags = as_on_a_gpu(case, tmp_path)
     train_recipe(recipe, [*flags, "--out", tmp_path / "run", "--stop-at", 1])
     assert seen == [[]], "\n".join(seen[0])
 
@@ -77,7 +83,7 @@ def test_varying_lengths_are_compiled_once_and_give_the_same_losses(case, tmp_pa
         compiled.append(counter.frame_count)
         return step(*arguments)
 
-    recipe, flags = tiny(case, tmp_path)
+    recipe, flags = as_on_a_gpu(case, tmp_path)
     train_recipe(recipe, [*flags, "--stop-at", 12, "--out", tmp_path / "eager"])
     monkeypatch.setattr(Stepper, "step", counted)
     torch.compiler.reset()
