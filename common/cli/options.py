@@ -77,8 +77,7 @@ def check_reads_stores(package: str, settings: Machine) -> None:
 
 def _files(package: str, standard: Settings, given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """The settings of a forked run and then of --config, by their files' names."""
-    kind = type(standard)
-    layers = {given["config"]: read_config(Path(given["config"]), kind)} if "config" in given else {}
+    layers = {given["config"]: _read_layer(Path(given["config"]), standard)} if "config" in given else {}
     own = next(iter(layers.values()), {})
     parent: Path | None
     if "fork" in given:
@@ -90,12 +89,19 @@ def _files(package: str, standard: Settings, given: Mapping[str, str]) -> dict[s
         return layers
     if (theirs := read_record(parent / RUN_RECORD)["recipe"]) != package:
         raise InputError(f"--fork: {parent} is a run of {theirs}")
-    inherited = read_config(parent / "config.toml", kind)
+    inherited = _read_layer(parent / "config.toml", standard)
     inherited = {name: value for name, value in inherited.items() if name not in ("fork", "fork_step")}
-    # A setting that is newer than the parent must not come from today's preset.
+    return {str(parent / "config.toml"): inherited} | layers
+
+
+def _read_layer(file: Path, standard: Settings) -> dict[str, Any]:
+    """A run's own file says everything, so a setting that is newer than the run takes nothing of a preset."""
+    stated = read_config(file, type(standard))
+    if file.name != "config.toml" or not file.with_name(RUN_RECORD).exists():
+        return stated
     defining = standard.defining()
-    newer = {f.name: f.default for f in fields(kind) if f.name in defining and f.default is not MISSING}
-    return {str(parent / "config.toml"): newer | inherited} | layers
+    newer = {f.name: f.default for f in fields(standard) if f.name in defining and f.default is not MISSING}
+    return newer | stated
 
 
 def _from_defaults(kind: type[Settings], defaults: Defaults) -> Settings:

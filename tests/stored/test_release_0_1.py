@@ -132,12 +132,13 @@ def test_each_presets_run_is_found_whatever_the_preset_has_become(stored, tmp_pa
 
 
 @pytest.mark.parametrize("recipe", COMMANDS)
-def test_a_fork_takes_no_newer_setting_from_todays_preset(recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("flag", "file"), [("--fork", ""), ("--config", "config.toml")])
+def test_a_fork_or_a_rerun_takes_no_newer_setting_from_a_preset(recipe, flag, file, tmp_path, monkeypatch):
     monkeypatch.chdir(working_folder(tmp_path))
     package = f"recipes.{recipe}"
-    parent = training_settings(package, flags_of(recipe))
-    fork = read_command(package, ["--fork", str(run_of(recipe, tmp_path))])
-    assert fork.defining() | {"fork_step": None} == parent.defining() | {"fork_step": None}
+    old = training_settings(package, flags_of(recipe))
+    new = read_command(package, [flag, str(run_of(recipe, tmp_path) / file)])
+    assert new.defining() | {"fork_step": None} == old.defining() | {"fork_step": None}
 
 
 def test_the_standard_presets_are_the_released_ones():
