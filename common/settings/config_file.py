@@ -3,7 +3,7 @@
 import tomllib
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import msgspec
 import tomli_w
@@ -12,7 +12,7 @@ from common.files.atomic import write_text
 from common.files.store_paths import StorePath, as_path
 from common.files.text import read_text
 from common.runtime.errors import InputError, suggest
-from common.settings.kinds import is_by_hardware
+from common.settings.kinds import is_by_hardware, types_of
 from common.settings.shared import Settings
 
 # TOML has no null. The command line spells it this way too.
@@ -64,7 +64,7 @@ def checked(kind: type, name: str, value: Any, where: str) -> Any:
     if is_by_hardware(value):
         return value
     try:
-        value = msgspec.convert(value, get_type_hints(kind, include_extras=True)[name], dec_hook=_as_path)
+        value = msgspec.convert(value, types_of(kind)[name], dec_hook=_as_path)
     except msgspec.ValidationError as error:
         raise InputError(f"{where} can't be {value!r}. {str(error).replace('`', '')}") from None
     if isinstance(value, StorePath) and name in _ONLY_ON_DISK:

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from typing import Annotated, TypeVar, cast
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 from msgspec import Meta
 
@@ -67,3 +68,9 @@ def step_range(text: str) -> range:
     if not match or int(match[2] or match[1]) < int(match[1]):
         raise InputError(f"--skip-steps takes steps and ranges such as 7 or 120-135, from 1, not {text!r}")
     return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+@cache
+def types_of(kind: type) -> dict[str, Any]:
+    """Each setting's annotated type. Resolving them is slow, and they are asked for once for each setting."""
+    return get_type_hints(kind, include_extras=True)

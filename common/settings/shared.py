@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal
 
 import tyro
 from msgspec import Meta
@@ -13,7 +13,18 @@ from common.files.store_paths import as_path
 from common.runtime.errors import InputError
 from common.runtime.runs import as_json, check_outside_runs, check_scores_folder
 from common.settings.fine_tuning import FineTuning
-from common.settings.kinds import Amount, Count, Fraction, Free, Once, Whole, by_hardware, seconds, step_range
+from common.settings.kinds import (
+    Amount,
+    Count,
+    Fraction,
+    Free,
+    Once,
+    Whole,
+    by_hardware,
+    seconds,
+    step_range,
+    types_of,
+)
 from common.settings.launch import Launch
 from common.settings.sharding import Sharding
 
@@ -309,7 +320,7 @@ class Settings(Sharding, FineTuning, Machine):
         return self._without("once")
 
     def _without(self, *kinds: str) -> dict[str, Any]:
-        hints = get_type_hints(type(self), include_extras=True)
+        hints = types_of(type(self))
         return {
             name: value
             for name, value in vars(self).items()
