@@ -24,7 +24,7 @@ from support import EXACT, finish, lines, ranks_of, run, start, wait_until, wait
 KINDS = ("rank", "save", "launcher", "command", "start-up")
 
 
-def soak(folder, kills, seed, recipe, flags, sizes=(1, 2, 3, 4)):
+def soak(folder, kills, seed, recipe, flags, sizes=(1, 2, 3, 4), kinds=KINDS):
     """Returns what was killed, and how often."""
     chance, done, size = random.Random(seed), Counter(), None
     command = [
@@ -44,7 +44,7 @@ def soak(folder, kills, seed, recipe, flags, sizes=(1, 2, 3, 4)):
     run(*command, "--out", folder / "unbroken")
     out = folder / "killed"
     for number in range(kills):
-        kind, launcher = KINDS[number % len(KINDS)], chance.choice(launchers)
+        kind, launcher = kinds[number % len(kinds)], chance.choice(launchers)
         size = chance.choice([other for other in sizes if other != size])
         process = start(*command, "--out", out, "--launcher", launcher, "--nproc", size)
         try:

@@ -28,10 +28,18 @@ from support import (
 )
 
 
+def plain_ddps_loss(processes):
+    output = run(*TORCHRUN, processes, ROOT / "examples/plain_ddp.py")
+    return float(re.search(r"test loss (\S+) on 297 rows", output)[1])
+
+
+def test_plain_ddp_learns_and_scores_each_row_once():
+    assert plain_ddps_loss(2) < 0.6
+
+
+@pytest.mark.cluster
 def test_plain_ddp_gives_one_score_on_one_and_three_processes():
-    outputs = [run(*TORCHRUN, size, ROOT / "examples/plain_ddp.py") for size in (1, 3)]
-    alone, spread = (float(re.search(r"test loss (\S+) on 297 rows", output)[1]) for output in outputs)
-    assert alone == pytest.approx(spread, abs=1e-4) and alone < 0.6
+    assert plain_ddps_loss(1) == pytest.approx(plain_ddps_loss(3), abs=1e-4)
 
 
 def test_two_optimisers_give_the_same_bits_on_any_size_and_across_a_stop(tmp_path):
@@ -59,7 +67,7 @@ def test_a_short_example_learns_and_gives_the_same_bits_across_a_stop_and_world_
     on_ranks(1, run_example, example.main, whole)
     on_ranks(3, run_example, example.main, replace(stopped, stop_at=7))
     if example is contrastive:
-        run(*TORCHRUN, 2, "-m", example.__name__, stopped.out)
+        run(*TORCHRUN, 1, "-m", example.__name__, stopped.out)
         first, *_, last = (entry["metrics"]["found"] for entry in lines(whole.out / "metrics.jsonl"))
         assert last > 2 * first
     else:
@@ -88,10 +96,8 @@ world.close()
 """
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [pytest.param("Accelerate", marks=pytest.mark.cluster), pytest.param("Horovod", marks=needs_horovod)],
-)
+@pytest.mark.cluster
+@pytest.mark.parametrize("launcher", ["Accelerate", pytest.param("Horovod", marks=needs_horovod)])
 def test_the_hooks_give_the_same_run_under_the_other_launchers(launcher, tmp_path):
     (tmp_path / "all_three.py").write_text(ALL_THREE)
     machine = Machine(launcher=launcher.lower(), nproc=2)

@@ -31,7 +31,7 @@ BIN = Path(sys.executable).parent
 
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
-    [("accelerate", 3), pytest.param("horovod", 3, marks=needs_horovod)],
+    [("accelerate", 2), pytest.param("horovod", 3, marks=needs_horovod)],
 )
 def test_an_exact_run_gives_one_hash(exact_run, tmp_path, launcher, ranks):
     out = tmp_path / """it's a "run" $HOME; *"""

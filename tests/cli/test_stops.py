@@ -121,7 +121,7 @@ def test_a_death_ends_the_job_and_leaves_nothing(running, tmp_path, launcher, vi
     run(*TOY, "--preset", "long", "--out", tmp_path, "--stop-at", 2, status=75)
 
 
-@pytest.mark.parametrize(("launcher", "how"), matrix(["stuck", "frozen"], [("torchrun", "stuck")]))
+@pytest.mark.parametrize(("launcher", "how"), matrix(["stuck", "frozen"], []))
 def test_a_hung_rank_is_named(started, running, tmp_path, launcher, how):
     flags = ["--hang-timeout", 10]
     if how == "stuck":

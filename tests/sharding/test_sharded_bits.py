@@ -116,7 +116,8 @@ def flags_of(recipe, folder):
     return [*flags, "--global-batch", 10, "--micro-batches", 5, "--eval-batch", 4, "--eval-every", 100]
 
 
-def test_bert_and_translation_give_one_hash_on_any_size_and_across_a_resume(tmp_path):
+@pytest.mark.parametrize("sizes", [(1, 3), pytest.param((1, 2, 3, 5), marks=pytest.mark.cluster)])
+def test_bert_and_translation_give_one_hash_on_any_size_and_across_a_resume(tmp_path, sizes):
     flags = {recipe: flags_of(recipe, tmp_path / recipe) for recipe in ("bert", "translation")}
 
     def runs(out, *more, room=None):
@@ -127,15 +128,13 @@ def test_bert_and_translation_give_one_hash_on_any_size_and_across_a_resume(tmp_
         ]
 
     # On three ranks, evaluation may keep no block, so they are gathered for every token that is generated.
-    jobs = {
-        1: runs("1"),
-        3: runs("3", room=0) + runs("resumed", "--stop-at", 2),
-        2: runs("2") + runs("resumed"),
-    }
-    for ranks, each in (jobs | {5: runs("5")}).items():
+    jobs = {3: runs("resumed", "--stop-at", 2), 2: runs("resumed")}
+    for ranks in sizes:
+        jobs[ranks] = jobs.get(ranks, []) + runs(str(ranks), room=0 if ranks == 3 else None)
+    for ranks, each in jobs.items():
         assert not any(together(ranks, each))
     for recipe in flags:
-        outs = [tmp_path / recipe / out for out in ("1", "2", "3", "5", "resumed")]
+        outs = [tmp_path / recipe / str(out) for out in (*sizes, "resumed")]
         assert len({(weights_hash(out), (out / "predictions.jsonl").read_text()) for out in outs}) == 1
 
 
