@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import tyro
 from msgspec import Meta
@@ -320,7 +320,7 @@ class Settings(Sharding, FineTuning, Machine):
         return self._without("once")
 
     def _without(self, *kinds: str) -> dict[str, Any]:
-        hints = types_of(type(self))
+        hints = types_of(cast(type, type(self)))  # Else mypy doubts that a class has a hash.
         return {
             name: value
             for name, value in vars(self).items()
