@@ -31,7 +31,11 @@ BIN = Path(sys.executable).parent
 
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
-    [("accelerate", 2), pytest.param("horovod", 3, marks=needs_horovod)],
+    [
+        ("accelerate", 2),
+        pytest.param("accelerate", 3, marks=pytest.mark.cluster),
+        pytest.param("horovod", 3, marks=needs_horovod),
+    ],
 )
 def test_an_exact_run_gives_one_hash(exact_run, tmp_path, launcher, ranks):
     out = tmp_path / """it's a "run" $HOME; *"""

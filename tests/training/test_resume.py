@@ -75,7 +75,10 @@ def test_any_cut_gives_the_same_rows_each_once_an_epoch(tmp_path, reference):
         assert sorted(row for step in trace[first : first + 5] for row in step["rows"]) == list(range(53))
 
 
-@pytest.mark.parametrize("stops", [[1], [14], [4, 6], [5, 10], [7, 7]])
+MORE_STOPS = [pytest.param(stops, marks=pytest.mark.cluster) for stops in ([4], [5], [6], [12], [2, 3])]
+
+
+@pytest.mark.parametrize("stops", [[1], [14], [4, 6], [5, 10], [7, 7], *MORE_STOPS])
 def test_a_resume_at_any_step_and_size_changes_nothing(tmp_path, reference, stops):
     for index, stop in enumerate(stops):
         train_toy(tmp_path, 3 - index, stop_at=stop, workers=2, **EXACT)
