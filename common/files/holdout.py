@@ -42,7 +42,8 @@ def hold_out(
         ids: Of all training rows.
         options: The user's flags.
         strata: Each row's class, speaker, score or vector of labels, over which the choice is spread evenly.
-            The only row of a class or speaker, which whole numbers stand for, stays in training.
+            The only row of a class or speaker, which whole numbers stand for, stays in training, except with
+            --fold, which holds every row out once.
         usual: The fraction to take without --holdout.
         most: The most distinct rows to take without --holdout.
         is_noted: False if `ids` are a sample of a large corpus, whose true counts the caller notes.
@@ -50,6 +51,8 @@ def hold_out(
     groups = np.zeros(len(ids), np.int8) if strata is None else strata
 
     def among(rows: NDArray[np.int64]) -> Mask:
+        if options.fold:
+            return _in_fold(groups[rows], options.fold, options)
         share = options.holdout or min(usual, (most or len(rows)) / len(rows))
         return _RULES[options.split_rule](ids[rows], groups[rows], share, options)
 
@@ -69,10 +72,27 @@ def hold_out(
     return held
 
 
-def _evenly(_: Ids, strata: NDArray[Any], share: float, options: Splitting) -> Mask:
-    """Evenly spaced rows of the data, once it is sorted by stratum and at random within each."""
+def _by_stratum(strata: NDArray[Any], options: Splitting) -> NDArray[np.int64]:
+    """The rows, sorted by stratum and at random within each."""
     chance = keys(key(options.split_seed, Purpose.SPLIT), np.arange(len(strata)))
-    order = np.lexsort([chance, *strata.reshape(len(strata), -1).T])
+    return np.lexsort([chance, *strata.reshape(len(strata), -1).T])
+
+
+def _in_fold(strata: NDArray[Any], fold: str, options: Splitting) -> Mask:
+    """Deals the sorted rows to the folds in turn, so that their parts of a class differ by at most one."""
+    number, count = map(int, fold.split("/"))
+    if number > count or count < 2:
+        raise InputError(f"--fold takes one of two or more parts, such as 2/5, and not {fold}")
+    if len(strata) < count:
+        raise InputError(f"{len(strata)} different rows are too few for {count} folds")
+    held = np.zeros(len(strata), bool)
+    held[_by_stratum(strata, options)[number - 1 :: count]] = True
+    return held
+
+
+def _evenly(_: Ids, strata: NDArray[Any], share: float, options: Splitting) -> Mask:
+    """Evenly spaced rows of the sorted data."""
+    order = _by_stratum(strata, options)
     if strata.dtype.kind == "i" and strata.ndim == 1:
         order = order[np.bincount(strata)[strata[order]] > 1]
     count = min(max(1, round(share * len(strata))), len(order) // 2)

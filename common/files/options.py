@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from common.runtime.errors import InputError
+
 Header = Literal["auto", "yes", "no"]
 SplitRule = Literal["even", "per-class", "per-speaker", "by-text", "none"]
 
@@ -52,12 +54,22 @@ class Splitting:
     holdout: Annotated[float, Meta(gt=0, le=0.5)] | None = None
     """Validate on this fraction of the training rows. Default: a small part, if the data has no set to
     score."""
+    fold: Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,5}/[1-9][0-9]{0,5}\Z")] | None = None
+    """Validate on one of several equal parts of the training rows: 2/5 is the second of five.
+    `samestep sweep --folds 5` trains all five."""
     split_seed: Annotated[int, Meta(ge=0)] = 0
     """Chooses the held-out rows, so that a sweep over --seed keeps them."""
     split_duplicates: bool = field(default=False, metadata={"was": True})
     """Let copies of one row be both held out and trained on."""
     split_rule: SplitRule = "even"
     """How the held-out rows are drawn. The rules other than `even` keep the rows of older runs."""
+
+    @property
+    def asking_flag(self) -> str | None:
+        """The flag that asks for training rows to be held out, if one does."""
+        if self.fold and self.holdout:
+            raise InputError("give --holdout or --fold, not both")
+        return "--fold" if self.fold else "--holdout" if self.holdout else None
 
 
 def matches(path: str, pattern: str) -> bool:

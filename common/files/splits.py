@@ -70,11 +70,11 @@ class Splits:
         )
 
     def holds_out(self, options: Splitting) -> bool:
-        """Whether to validate on training rows: with --holdout, or where there is no other set to score."""
-        if options.holdout and self.val:
+        """Whether to validate on training rows: if a flag asks, or where there is no other set to score."""
+        if (flag := options.asking_flag) and self.val:
             name = next(iter(self.val.values()))[0].name
-            raise InputError(f"--holdout is for data without a validation set, but {self.data} has {name}")
-        return bool(options.holdout) or not (self.val or self.test or options.split_rule == "none")
+            raise InputError(f"{flag} is for data without a validation set, but {self.data} has {name}")
+        return bool(flag) or not (self.val or self.test or options.split_rule == "none")
 
 
 def find_splits(

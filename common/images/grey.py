@@ -32,14 +32,15 @@ class GreyCorpus:
 
     @classmethod
     def of(cls, sets: dict[str, TensorDataset], options: Any, are_files: bool = False) -> Self:
-        """Holds training rows out with --holdout, or if there is no other set to score."""
+        """Holds training rows out if a flag asks, or if there is no other set to score."""
         digest = digest_arrays(tensor for rows in sets.values() for tensor in rows.tensors)
         unused = dict.fromkeys(() if are_files else (*TABLE_FLAGS, "labels", "encoding"), "no table is read")
+        unused |= {} if are_files else {"class_depth": "the labels come from no folders"}
         train, scored = sets["train"], {name: rows for name, rows in sets.items() if name != "train"}
-        if not options.holdout and (scored or options.split_rule == "none"):
+        if not (asked := options.asking_flag) and (scored or options.split_rule == "none"):
             return cls(train, scored, digest, unused | dict.fromkeys(HOLDOUT_FLAGS, "there is no --holdout"))
         if "val" in scored:
-            raise InputError(f"--holdout makes a validation set, but {options.data} has one already")
+            raise InputError(f"{asked} makes a validation set, but {options.data} has one already")
         images, labels = (tensor.numpy() for tensor in train.tensors)
         held = hold_out(as_ids(b"".join(content_id(image.tobytes()) for image in images)), options, labels)
         return cls(

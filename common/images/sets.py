@@ -97,11 +97,11 @@ def load_corpus(
         unused["class_depth"] = "the labels come from a table"
     else:
         unused |= dict.fromkeys(TABLE_FLAGS, "the labels come from no table")
-    if options.holdout and "val" in scored:
-        raise InputError(f"--holdout makes a validation set, but {scored['val'].origin} has one already")
+    if (asked := options.asking_flag) and "val" in scored:
+        raise InputError(f"{asked} makes a validation set, but {scored['val'].origin} has one already")
     strata = _strata(train.labels, counts)
     # A class's only image is never held out.
-    if options.holdout or not (scored or options.split_rule == "none" or np.bincount(strata).max() < 2):
+    if asked or not (scored or options.split_rule == "none" or np.bincount(strata).max() < 2):
         held = hold_out(train.ids, options, strata)
         train, scored = train.only(~held), {"val": train.only(held), **scored}
     else:
@@ -175,6 +175,8 @@ def _of_shards(root: Path, options: SplitOptions, cache: tuple[Path, int] | None
     packed, sets = open_shards(root, SPLITS, cache=cache)
     if options.holdout not in (None, packed.holdout) or options.split_seed not in (0, packed.split_seed):
         raise InputError("shards are split when they are packed, so --holdout and --split-seed belong there")
+    if options.fold:
+        raise InputError("shards are split when they are packed, so --fold needs the images themselves")
     if packed.bit_depth and options.bit_depth not in (None, packed.bit_depth):
         raise InputError(f"{root} was shrunk with --bit-depth {packed.bit_depth}, so no other fits it")
     settled = (*TABLE_FLAGS, *HOLDOUT_FLAGS[1:], "labels", "class_depth", "include", "exclude")

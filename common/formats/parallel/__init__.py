@@ -154,7 +154,7 @@ def _surveyed(pairs: PairSet, cache_dir: Path | None) -> tuple[PairSet, NDArray[
 
 
 def _chosen_ids(ids: list[NDArray[np.uint64]], options: Splitting) -> frozenset[bytes]:
-    stride = 1 if options.holdout else -(-sum(map(len, ids)) // _CANDIDATES)
+    stride = 1 if options.asking_flag else -(-sum(map(len, ids)) // _CANDIDATES)
     candidates = np.unique(np.concatenate([some[::stride] for some in ids]))
     held = candidates[hold_out(candidates, options, most=_MOST_HELD_OUT, is_noted=False)]
     return frozenset(map(np.uint64.tobytes, held))
