@@ -20,6 +20,7 @@ NAMES = (
     "loop",
     "ddp",
     "adapters",
+    "audit",
     "data",
     "saving",
     "sharding",

@@ -6,6 +6,10 @@ from pathlib import Path
 
 
 def main(_: Path) -> None:
+    on_two_processes("benchmarks.loop")
+
+
+def on_two_processes(module: str) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    subprocess.run([*launcher, "--nproc-per-node=2", "-m", "benchmarks.loop"], check=True)
+    subprocess.run([*launcher, "--nproc-per-node=2", "-m", module], check=True)

@@ -31,6 +31,12 @@ def minilm() -> nn.Module:
     return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
 
 
+MODELS: Any = {
+    "MiniLM-L6, 16 tokens": (minilm, SyntheticDataset(10_000, [16], 2, dtype=torch.long, high=30_000)),
+    "ResNet-18, 64 pixels": (torchvision.models.resnet18, SyntheticDataset(10_000, [3, 64, 64])),
+}
+
+
 def loss(model: nn.Module, batch: list[Tensor], reduction: str) -> Tensor:
     output = model(batch[0])
     return nn.functional.cross_entropy(getattr(output, "logits", output), batch[1], reduction=reduction)
@@ -84,11 +90,7 @@ def with_train(
 
 def main(_: Path) -> None:
     world = join("cpu")
-    models: Any = {
-        "MiniLM-L6, 16 tokens": (minilm, SyntheticDataset(10_000, [16], 2, dtype=torch.long, high=30_000)),
-        "ResNet-18, 64 pixels": (torchvision.models.resnet18, SyntheticDataset(10_000, [3, 64, 64])),
-    }
-    for name, (build, rows) in models.items():
+    for name, (build, rows) in MODELS.items():
         contenders = {
             f"{name}: bare": partial(bare, build, rows, world),
             "Run": partial(with_run, build, rows, world, False),

@@ -14,7 +14,7 @@ from common.cli import rank
 
 ROUNDS = 3
 DATA = {
-    "mnist": ["/usr/share/datasets/fashion-mnist"],
+    "mnist": ["image/tiny-fashion-png"],
     "bert": ["text/glue/SST-2"],
     "imagenet": ["image/imagenette-224"],
     "translation": ["translation/multi30k", "--src", "en", "--tgt", "de"],

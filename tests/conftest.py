@@ -62,12 +62,14 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def usual_kernels():
-    """An exact run in this process leaves the deterministic kernels on."""
+def usual_torch():
+    """In this process, an exact run leaves the deterministic kernels on, and a sharded one its group."""
     import torch
 
     yield
     torch.use_deterministic_algorithms(False)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

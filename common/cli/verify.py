@@ -206,9 +206,10 @@ class _Trial:
         # A script's first trial has its record before it tries the cuts, which may fail.
         if status and not (files and (self._subject.kind, self._trial) == ("script", "first")):
             said = (self._scratch / f"{self._trial}.log").read_bytes().decode(errors="backslashreplace")
-            kind = InputError if self._trial == "first" and status == InputError.status else RunFailed
-            heading = f"the {self._subject.kind} fails {TRIALS[self._trial]}"
-            raise kind(f"{heading}:\n{textwrap.indent(said.strip(), '  ')}")
+            said = textwrap.indent(said.strip(), "  ")
+            if self._trial == "first" and status == InputError.status:
+                raise InputError(f"the {self._subject.kind} can't be verified:\n{said}")
+            raise RunFailed(f"the {self._subject.kind} fails {TRIALS[self._trial]}:\n{said}")
         return Record.of_all_ranks(files)
 
     def close(self) -> None:

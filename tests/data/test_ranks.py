@@ -19,8 +19,6 @@ SRUN = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=2"
 def place(monkeypatch):
     def place(variables, **arguments):
         monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
-        # An earlier sharded run in this process leaves its group of one, which a fresh process lacks.
-        monkeypatch.setattr("common.data.ranks._has_group", lambda: False)
         loader = make_loader(range(9), 2, **arguments)
         return loader.rank, loader.world_size
 
