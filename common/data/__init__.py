@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .batching import Cutter
-    from .drawing import Draws, class_balanced_weights, mixing_weights
+    from .drawing import Draws, Mixture, class_balanced_weights, mixing_weights
     from .epochs import set_epoch
     from .fetching import MicroBatch, read_ahead
     from .loader import Loader, make_loader
@@ -53,6 +53,7 @@ __all__ = [
     "Draws",
     "Loader",
     "MicroBatch",
+    "Mixture",
     "Phase",
     "Plan",
     "Purpose",

@@ -6,7 +6,7 @@ sampler and loader reads this one sequence.
 """
 
 import hashlib
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,10 @@ from .order import Indices, Purpose, key, permute, uniform
 
 Identity = dict[str, Any]
 """All that decides an order, as plain values. A saved position holds only where it is equal."""
+
+# A mixture's datasets take their turns in random order among this many draws, and have their shares of those.
+_BLOCK = 1024
+_HASHED_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,76 @@ class Draws:
         return Draws(self.epoch, self.rows[which], self.positions[which], self.size, items)
 
 
+class Mixture:
+    """Mixes datasets in set proportions. Give it as the `weights` of `ConcatDataset(datasets)`.
+
+    Each dataset goes through all its rows before any comes again, and goes on in the next epoch where it has
+    stopped. Nothing is kept for each row.
+
+    Args:
+        datasets: In the order in which they are concatenated. Only their lengths are used.
+        weights: Each dataset's proportion of the draws. They need not sum to 1.
+        temperature: Instead of `weights`, makes the proportions follow size ** (1 / temperature). 1 keeps
+            those of the sizes, and higher values even them out.
+    """
+
+    def __init__(
+        self, datasets: Sequence[Sized], weights: ArrayLike | None = None, *, temperature: float | None = None
+    ) -> None:
+        if (weights is None) == (temperature is None):
+            raise ValueError("give either weights or temperature")
+        self.sizes = sizes = np.array([len(dataset) for dataset in datasets], np.int64)
+        if not len(sizes) or not sizes.all():
+            raise ValueError(f"mixing needs datasets with rows, but their sizes are {sizes.tolist()}")
+        if weights is None:
+            if not temperature or not temperature > 0:
+                raise ValueError(f"temperature must be above 0, not {temperature}")
+            weights = (sizes / sizes.max()) ** (1 / temperature)
+        self.weights = checked_weights(weights, len(sizes), "dataset")
+        # As whole numbers, they count exactly in a run of any length.
+        self._parts: list[int] = np.rint(self.weights * 2**40).astype(np.int64).tolist()
+        self.fingerprint = fingerprint(np.array([sizes, self._parts]))
+
+    def rows_at(self, seed: int, epoch: int, draws: int, positions: Indices) -> Indices:
+        """The rows at some positions of an epoch, where each epoch has so many `draws`."""
+        sources, turns = np.empty_like(positions), np.empty_like(positions)
+        for block, here in _grouped(positions // _BLOCK):
+            start, stop = block * _BLOCK, min((block + 1) * _BLOCK, draws)
+            before, after = (self._turns_among(int(epoch) * draws + each) for each in (start, stop))
+            in_order = np.repeat(np.arange(len(before)), after - before)
+            stream = key(seed, Purpose.SOURCES, epoch, block)
+            mixed = in_order[permute(np.arange(len(in_order)), len(in_order), stream)]
+            # Each dataset's turns are numbered in the order in which they come.
+            numbers = np.empty_like(mixed)
+            numbers[np.argsort(mixed, kind="stable")] = np.concatenate(list(map(np.arange, before, after)))
+            sources[here], turns[here] = mixed[positions[here] - start], numbers[positions[here] - start]
+
+        laps, rows = np.divmod(turns, self.sizes[sources])
+        for both, here in _grouped(laps * len(self.sizes) + sources):
+            lap, source = divmod(both, len(self.sizes))
+            rows[here] = permute(rows[here], self.sizes[source], key(seed, Purpose.LAP, lap, source))
+        return rows + (np.cumsum(self.sizes) - self.sizes)[sources]
+
+    def _turns_among(self, draws: int) -> Indices:
+        """How many of a run's first `draws` each dataset gets.
+
+        Each takes its rounded share of what those before it have left. So the counts add up, and none falls
+        as `draws` rises, which rounding all shares at once would not ensure.
+        """
+        counts, parts_left = [], sum(self._parts)
+        for part in self._parts:
+            counts.append(part and (2 * draws * part + parts_left) // (2 * parts_left))
+            draws, parts_left = draws - counts[-1], parts_left - part
+        return np.array(counts, np.int64)
+
+
+def _grouped(values: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct value, with the places that have it."""
+    order = np.argsort(values, kind="stable")
+    distinct, starts = np.unique(values[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts)[1:], strict=True)
+
+
 class Drawing:
     """Maps an epoch's positions to rows. By default, that is a new shuffle of all rows in each epoch.
 
@@ -55,7 +129,7 @@ class Drawing:
         *,
         seed: int = 0,
         shuffle: bool = True,
-        weights: ArrayLike | None = None,
+        weights: ArrayLike | Mixture | None = None,
         replacement: bool = True,
         subset: ArrayLike | None = None,
         repeats: int = 1,
@@ -67,6 +141,13 @@ class Drawing:
         if not isinstance(seed, int | np.integer):
             raise ValueError(f"seed must be a whole number that all ranks share, not {seed!r}")
         self.rows, self.seed, self.shuffle, self.repeats = int(rows), int(seed), bool(shuffle), int(repeats)
+        self.mixture: Mixture | None = None
+        if isinstance(weights, Mixture):
+            if (mixed := weights.sizes.sum()) != rows:
+                raise ValueError(f"the mixture's datasets have {mixed} rows, but the dataset has {rows}")
+            if subset is not None:
+                raise ValueError("a Mixture takes no subset; mix subsets of its datasets instead")
+            self.mixture, weights = weights, None
         self.replacement = replacement and weights is not None
         self.subset = None if subset is None else self._checked_subset(subset)
         # From here on, rows are numbered within the subset. `rows_at` maps them back at its end.
@@ -109,7 +190,7 @@ class Drawing:
             "rows": self.rows,
             "seed": self.seed,
             "shuffle": self.shuffle,
-            "weights": fingerprint(self._weights),
+            "weights": self.mixture.fingerprint if self.mixture else fingerprint(self._weights),
             "replacement": bool(self.replacement),
             "subset": fingerprint(self.subset),
             "repeats": self.repeats,
@@ -120,6 +201,8 @@ class Drawing:
         """The row that `epoch` draws at each of the `positions`. No earlier position is computed."""
         if self.repeats > 1:
             positions = positions // self.repeats
+        if self.mixture:
+            return self.mixture.rows_at(self.seed, epoch, ceil_div(self._size, self.repeats), positions)
         if self._weights is None:
             chosen = self._unweighted(epoch, positions)
         elif self.replacement:
@@ -191,24 +274,12 @@ def class_balanced_weights(labels: ArrayLike) -> NDArray[np.float64]:
 def mixing_weights(
     datasets: Sequence[Sized], weights: ArrayLike | None = None, *, temperature: float | None = None
 ) -> NDArray[np.float64]:
-    """Sampling weights for the rows of `ConcatDataset(datasets)`, which mix the datasets in set proportions.
+    """A `Mixture`'s proportions as a weight for each row, to multiply by other weights.
 
-    Args:
-        datasets: The datasets, in the order in which they are concatenated.
-        weights: Each dataset's proportion of the draws. They need not sum to 1.
-        temperature: Instead of `weights`, makes the proportions follow size ** (1 / temperature). 1 keeps
-            those of the sizes, and higher values even them out.
+    Like any weights, these draw with replacement. To mix datasets and no more, use `Mixture` itself.
     """
-    if (weights is None) == (temperature is None):
-        raise ValueError("give either weights or temperature")
-    sizes = np.array([len(dataset) for dataset in datasets])
-    if not len(sizes) or not sizes.all():
-        raise ValueError(f"mixing needs datasets with rows, but their sizes are {sizes.tolist()}")
-    if weights is None:
-        if not temperature or not temperature > 0:
-            raise ValueError(f"temperature must be above 0, not {temperature}")
-        weights = (sizes / sizes.max()) ** (1 / temperature)
-    return np.repeat(checked_weights(weights, len(sizes), "dataset") / sizes, sizes)
+    mixture = Mixture(datasets, weights, temperature=temperature)
+    return np.repeat(mixture.weights / mixture.sizes, mixture.sizes)
 
 
 def check_whole(least: int, **values: Any) -> None:
@@ -229,7 +300,7 @@ def checked_sides(lengths: ArrayLike, rows: int) -> Indices:
         raise ValueError("every row needs the same number of lengths") from None
     if values.ndim not in (1, 2) or len(values) != rows:
         raise ValueError(f"lengths has shape {values.shape}, but the dataset has {rows} rows")
-    if values.dtype.kind not in "iuf" or not (np.isfinite(values) & (values >= 0)).all():
+    if values.dtype.kind not in "iuf" or not 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
         raise ValueError("lengths must be finite numbers, and not negative")
     if values.dtype.kind == "f" and (values % 1).any():
         raise ValueError("lengths must be whole numbers, such as tokens or frames")
@@ -239,7 +310,13 @@ def checked_sides(lengths: ArrayLike, rows: int) -> Indices:
 
 def checked_lengths(lengths: ArrayLike, rows: int) -> Indices:
     """One length a row: the largest, where it has several, and at least 1, since no row is free."""
-    return checked_sides(lengths, rows).max(axis=1, initial=1)
+    return longest_sides(checked_sides(lengths, rows))
+
+
+def longest_sides(sides: Indices) -> Indices:
+    """As `checked_lengths`, of what `checked_sides` has given."""
+    # Where nothing changes, nothing is copied, so `np.broadcast_to` serves any number of rows of one length.
+    return sides[:, 0] if sides.shape[1] == 1 and sides.min(initial=1) else sides.max(axis=1, initial=1)
 
 
 def checked_weights(weights: ArrayLike, count: int, of: str = "row") -> NDArray[np.float64]:
@@ -261,7 +338,12 @@ def checked_weights(weights: ArrayLike, count: int, of: str = "row") -> NDArray[
 
 def fingerprint(array: NDArray[Any] | None) -> str | None:
     """A short hash that stands for an array in a saved state."""
-    return None if array is None else hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:16]
+    if array is None:
+        return None
+    digest = hashlib.sha256()
+    for start in range(0, len(array), _HASHED_ROWS):
+        digest.update(np.ascontiguousarray(array[start : start + _HASHED_ROWS]).data)
+    return digest.hexdigest()[:16]
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset
 
 from .batching import Cutter, cut_for_own_loop
-from .drawing import Draws, Identity, check_whole
+from .drawing import Draws, Identity, Mixture, check_whole
 from .environment import auto_workers
 from .epochs import Resumable, is_distributed
 from .fetching import Collate, Indexable, Lengths, MicroBatch, measure
@@ -238,7 +238,7 @@ def make_loader(
     max_tokens: int | None = None,
     lengths: Lengths | None = None,
     group_by_length: bool = True,
-    weights: ArrayLike | None = None,
+    weights: ArrayLike | Mixture | None = None,
     replacement: bool = True,
     subset: ArrayLike | None = None,
     repeats: int = 1,
@@ -285,8 +285,8 @@ def make_loader(
         lengths: A length for each row, or several, such as a source's and a target's; or a function that
             gives them for one item, which reads the dataset once. A stream takes only a function.
         group_by_length: In training with `lengths`, puts rows of similar length in one step, to pad less.
-        weights: A sampling weight for each row, such as `class_balanced_weights` gives.
-        replacement: Whether weighted sampling may draw a row more than once in an epoch.
+        weights: A sampling weight for each row, such as `class_balanced_weights` gives, or a `Mixture`.
+        replacement: Whether a weight for each row may draw it more than once in an epoch.
         subset: The indices of the rows to use, or a fraction of the rows, which the seed chooses once.
         repeats: Draws each row this many times in succession, each with its own augmentation. The epoch keeps
             its length.

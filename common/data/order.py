@@ -40,6 +40,8 @@ class Purpose(IntEnum):
     STREAM = 10  # Reading a stream that shuffles itself.
     FOREIGN_SAMPLER = 11  # Running the sampler inside a DistributedProxySampler.
     HELD_GENERATOR = 12  # A generator that a dataset, transform, collator or model holds.
+    SOURCES = 13  # The turns that a mixture's datasets take.
+    LAP = 14  # The shuffle of one pass through one of them.
 
 
 def _mix(word: Any) -> Any:

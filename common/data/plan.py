@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .drawing import Drawing, Draws, Identity, check_whole, checked_sides, fingerprint
+from .drawing import Drawing, Draws, Identity, check_whole, checked_sides, fingerprint, longest_sides
 from .order import Indices
 from .stretch import Rules, Stretch
 
@@ -125,7 +125,7 @@ class Plan:
             raise ValueError(f"each phase must begin later than the one before, but they begin at {starts}")
         # `sides` has all of each row's lengths, and `lengths` its largest, which counts towards max_tokens.
         self.sides = None if lengths is None else checked_sides(lengths, rows)
-        self.lengths = None if self.sides is None else self.sides.max(axis=1, initial=1)
+        self.lengths = None if self.sides is None else longest_sides(self.sides)
         self._has_phases = bool(phases)
         self._by_step = any(phase.step is not None for phase in phases)
         # Until the first phase begins, an empty one stands for the plan's own arguments.
@@ -140,6 +140,10 @@ class Plan:
         sized = phase if phase.global_batch or phase.max_tokens or phase.cycle else self
         if not phase.cycle and (sized.global_batch is None) == (sized.max_tokens is None):
             raise ValueError("give a step's size as either global_batch or max_tokens")
+        if phase.redraws and self.drawing.mixture:
+            raise ValueError(
+                "a Mixture goes on from epoch to epoch, so its phases take no subset, repeats or epoch_size"
+            )
         batches = [batch for batch, _ in phase.cycle] or [sized.global_batch or 0]
         return Rules(
             Drawing(self.rows, **drawing | phase.redraws) if phase.redraws else self.drawing,

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from .batching import Cutter, cut_for_own_loop
-from .drawing import Drawing, Draws, Identity, check_whole
+from .drawing import Drawing, Draws, Identity, Mixture, check_whole
 from .epochs import Resumable, is_distributed, parts_of, set_epoch
 from .fetching import Indexable, Lengths, measure
 from .order import Indices, Purpose, key
@@ -130,7 +130,7 @@ class DistributedWeightedRandomSampler(DistributedSampler):
     """One weighted draw from the whole dataset, split over the ranks, so the weights hold at any size.
 
     Args:
-        weights: A sampling weight for each row.
+        weights: A sampling weight for each row, or a `Mixture`.
         num_samples_per_rank: The draws in an epoch on each rank.
         replacement: Whether a row may be drawn more than once in an epoch.
         num_samples: The draws in an epoch on all ranks together. The default is the number of rows.
@@ -143,7 +143,7 @@ class DistributedWeightedRandomSampler(DistributedSampler):
     def __init__(
         self,
         dataset: Sized,
-        weights: ArrayLike,
+        weights: ArrayLike | Mixture,
         num_samples_per_rank: int | None = None,
         *,
         num_replicas: int | None = None,
