@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common.core.state import Stateful
-from common.data import Phase, Purpose, key, seed_generators
+from common.data import Mixture, Phase, Purpose, key, seed_generators
 from common.data.fetching import Collate, Indexable
 from common.reports.page import Exhibit
 from common.runtime.errors import InputError, suggest
@@ -137,8 +137,8 @@ class Task:
     """Each row's length, or its lengths on several sides, so that micro-batches need little padding."""
     length_unit: str = "tokens"
     """What the lengths count, for the log: tokens or frames."""
-    weights: ArrayLike | None = None
-    """Draw the rows by these weights, with replacement. Default: each row once an epoch."""
+    weights: ArrayLike | Mixture | None = None
+    """A `Mixture`, or a weight for each row, to draw with replacement. Default: each row once an epoch."""
     phases: Sequence[Phase] = ()
     """Changes of the batch or image size during the run."""
     repeats: int = 1
