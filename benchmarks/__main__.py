@@ -11,6 +11,7 @@ NAMES = (
     "bert",
     "bert_commands",
     "bert_predict",
+    "sweep",
     "tagging",
     "serving",
     "translation",

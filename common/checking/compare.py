@@ -38,8 +38,7 @@ def compare(first: Path, second: Path) -> Iterator[str]:
 
 
 def compare_many(runs: list[Path], html: Path | None, metric: str | None) -> Iterator[str]:
-    from common.reports.page import as_text
-    from common.reports.sweep import LEGEND, Sweep
+    from common.reports.sweep import Sweep
 
     if html and (html.suffix.lower() not in (".html", ".htm") or html.is_dir()):
         raise InputError(f"--html takes the name of a page to write, such as runs.html, and not {html}")
@@ -49,8 +48,7 @@ def compare_many(runs: list[Path], html: Path | None, metric: str | None) -> Ite
     found = [run for run in runs if (run / RUN_RECORD).exists() or not run.exists()] or runs
     yield from (f"{run} is no run folder, and is left out." for run in runs if run not in found)
     sweep = Sweep(found)
-    yield from as_text(sweep.table(metric))
-    yield LEGEND
+    yield from sweep.as_text(metric)
     if not html:
         yield "--html FILE writes a page with the curves."
         return

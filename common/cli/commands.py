@@ -27,6 +27,7 @@ _USAGE = """\
 samestep: the same training run on any number of GPUs
 
   samestep train RECIPE [flags]                     train, or resume the same command's run
+  samestep sweep RECIPE --vary NAME=A,B --out DIR   train a grid of runs side by side, and rank them
   samestep prepare RECIPE [flags]                   fetch, build the caches and print the plan
   samestep pack RECIPE --data PATH --out DIR        write a data set as tar shards
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
@@ -84,6 +85,7 @@ def _output_is_closed() -> bool:
 
 def _run(arguments: list[str]) -> int:
     with_parser = {"export": _export, "rows": _rows, "replay": _replay, "compare": _compare, "new": _new}
+    with_parser["sweep"] = _sweep
     command, target, *_ = *arguments, "", ""
     if function := with_parser.get(command):
         return function(ArgumentParser(f"samestep {command}", description=function.__doc__), arguments[1:])
@@ -208,6 +210,13 @@ def _compare(parser: ArgumentParser, flags: list[str]) -> int:
     is_pair = len(given.runs) == 2 and not (given.html or given.metric)
     print(*(compare(*given.runs) if is_pair else compare_many(**vars(given))), sep="\n")
     return 0
+
+
+def _sweep(parser: ArgumentParser, flags: list[str]) -> int:
+    """Trains a run for each combination of some settings' values, one on each GPU or core, and ranks them."""
+    from common.cli.sweep import sweep  # Its reports import NumPy.
+
+    return sweep(parser, flags, main)
 
 
 def _new(parser: ArgumentParser, flags: list[str]) -> int:

@@ -125,3 +125,28 @@ def test_a_hold_out_is_stratified_keeps_copies_together_and_spares_a_lone_row():
     assert hold_out(ids[:200], Splitting(holdout=0.5), most=7).sum() == 100
     with pytest.raises(InputError, match="too few"):
         hold_out(ids[:1], Splitting())
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_folds_hold_each_row_out_once_by_class_and_with_its_copies(count):
+    ids = np.r_[np.arange(201), np.arange(50)].astype(np.uint64)
+    classes = np.r_[np.arange(200) // 150, 2, np.zeros(50, int)]
+    folds = np.array([hold_out(ids, Splitting(fold=f"{n + 1}/{count}"), classes) for n in range(count)])
+    assert (folds.sum(0) == 1).all() and (folds[:, 201:] == folds[:, :50]).all()
+    by_class = [np.bincount(classes[:201][held[:201]], minlength=3) for held in folds]
+    assert np.ptp(by_class, axis=0).max() == 1
+    assert (folds[0] != hold_out(ids, Splitting(fold=f"1/{count}", split_seed=1), classes)).any()
+
+
+def test_folds_that_cannot_be_made_are_refused(tmp_path):
+    for fold, message in [
+        ("4/3", "such as 2/5"),
+        ("1/1", "such as 2/5"),
+        ("1/4", "3 different rows are too"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            hold_out(np.arange(9, dtype=np.uint64) // 3, Splitting(fold=fold))
+    splits = found(tmp_path, "train.csv dev.csv")
+    for holdout, message in [(None, "--fold is for data without a validation set"), (0.1, "not both")]:
+        with pytest.raises(InputError, match=message):
+            splits.holds_out(Splitting(fold="1/2", holdout=holdout))

@@ -1,6 +1,7 @@
 """`samestep compare` of many runs."""
 
 import base64
+import json
 import re
 import shutil
 from pathlib import Path
@@ -93,3 +94,66 @@ def test_forks_of_other_steps_and_repeats_of_a_seed_get_rows_of_their_own(runs, 
         ["0", "4"],
         ["0", "4"],
     ]
+
+
+def rescored(run, folder, lr, seed, validation, test, fold=None, rows=10, **recorded):
+    """The records of a run like this one, with other settings and scores."""
+    record = json.loads((run / "run.json").read_text()) | recorded
+    record["settings"] |= {"lr": lr, "seed": seed, "fold": fold}
+    record["inputs"] = {"the train set": str(fold)}
+    scores = {"count": rows, "accuracy": validation}
+    sets = {"val": scores, "test": {"count": 5, "accuracy": test}, "best": {"step": 4, **scores}}
+    (folder := folder / f"{lr}-{seed}-{fold and fold[0]}").mkdir(parents=True)
+    (folder / "run.json").write_text(json.dumps(record))
+    (folder / "results.json").write_text(json.dumps({"step": 4, "metric": "accuracy", **sets}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("is_low", "second", "verdict"),
+    [
+        (False, (0.7, 0.8), "--lr 2 leads by 0.2, which is more than the spread"),
+        (False, (0.4, 0.8), "--lr 2 leads by 0.05, which is within the spread"),
+        (True, (0.7, 0.8), "--lr 1 leads by 0.2, which is more than the spread"),
+        (False, (0.7,), "--lr 2 leads by 0.15, which may be chance"),
+    ],
+)
+def test_validation_alone_ranks_and_the_lead_is_held_against_the_seeds(
+    runs, tmp_path, is_low, second, verdict
+):
+    folders = [
+        rescored(runs[0], tmp_path, lr, seed, score, test=1 - score, lower_is_better=is_low)
+        for lr, scores in [(1, (0.5, 0.6)), (2, second)]
+        for seed, score in enumerate(scores)
+    ]
+    sweep = Sweep(folders)
+    assert sweep.table().rows[0][-1] == verdict[5] and sweep.as_text()[-1].startswith(verdict)
+
+
+def test_test_scores_and_other_validation_sets_rank_nothing(runs, tmp_path):
+    assert "a test set must not choose" in Sweep(runs).as_text()[-1]
+    unlike = [rescored(runs[0], tmp_path, lr, 0, lr / 10, 0, rows=lr) for lr in (1, 2)]
+    assert "validate on different rows" in Sweep(unlike).as_text()[-1]
+
+
+def test_folds_are_pooled_by_their_rows_and_a_missing_one_wins_nothing(runs, tmp_path):
+    folders = [rescored(runs[0], tmp_path, 2, 0, 1.0, 1.0, "1/2", 30)]
+    for seed, first in enumerate([0.8, 0.4]):
+        folders += [rescored(runs[0], tmp_path, 1, seed, first, 0.2, "1/2", 30)]
+        folders += [rescored(runs[0], tmp_path, 1, seed, 0.4, 0.4, "2/2", 10)]
+    table = Sweep(folders).table()
+    assert table.columns == ["runs", "val accuracy", "test accuracy", "seeds", "--lr", "state"]
+    assert [row[1:] for row in table.rows] == [
+        ["0.55 ± 0.21", "0.3 ± 0", "0 1", "1", "finished"],
+        ["1", "1", "0", "2", "1 of 2 folds"],
+    ]
+
+
+def test_changed_defaults_that_do_nothing_are_no_difference(runs, tmp_path):
+    older = shutil.copytree(runs[0], tmp_path / "older")
+    record = json.loads((older / "run.json").read_text())
+    for name in ("minus_one", "class_depth", "split_duplicates"):
+        del record["settings"][name]
+    del record["unused"]
+    (older / "run.json").write_text(json.dumps(record))
+    assert Sweep([older, *runs[1:]]).table().columns == ["runs", "test accuracy", "seeds", "--lr"]
