@@ -96,9 +96,9 @@ def test_forks_of_other_steps_and_repeats_of_a_seed_get_rows_of_their_own(runs, 
     ]
 
 
-def rescored(run, folder, lr, seed, validation, test, fold=None, rows=10, **recorded):
+def rescored(run, folder, lr, seed, validation, test, fold=None, rows=10, is_low=False):
     """The records of a run like this one, with other settings and scores."""
-    record = json.loads((run / "run.json").read_text()) | recorded
+    record = json.loads((run / "run.json").read_text()) | {"lower_is_better": is_low}
     record["settings"] |= {"lr": lr, "seed": seed, "fold": fold}
     record["inputs"] = {"the train set": str(fold)}
     scores = {"count": rows, "accuracy": validation}
@@ -122,7 +122,7 @@ def test_validation_alone_ranks_and_the_lead_is_held_against_the_seeds(
     runs, tmp_path, is_low, second, verdict
 ):
     folders = [
-        rescored(runs[0], tmp_path, lr, seed, score, test=1 - score, lower_is_better=is_low)
+        rescored(runs[0], tmp_path, lr, seed, score, test=1 - score, is_low=is_low)
         for lr, scores in [(1, (0.5, 0.6)), (2, second)]
         for seed, score in enumerate(scores)
     ]
