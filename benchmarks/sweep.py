@@ -1,7 +1,7 @@
 """A sweep of 2 rates and 3 folds, beside the same `samestep train` commands in a loop.
 
 MiniLM-L6 trains on ten of banking77's intents. Each contender starts without a cache, and may use all cores.
-A second, shorter pair is exact, and must give the same weights.
+`python -m benchmarks.sweep DATA --exact --micro-batches 1` also checks that both give the same weights.
 """
 
 import os
@@ -31,19 +31,22 @@ def race(flags: list[object]) -> None:
             out = Path(folder, name)
             sweep = ["sweep", "bert", *flags, *_GRID, "--cache-dir", f"{out}-cache", "--out", out]
             loop = [shlex.split(line)[1:] for line in _samestep(*sweep, "--dry-run").splitlines()]
-            began = time.perf_counter()
+            began, used = time.perf_counter(), sum(os.times()[2:4])
             for command in [sweep] if name == "sweep" else loop:
                 _samestep(*command)
             seconds[name] = time.perf_counter() - began
             weights[name] = [digest_file(path) for path in sorted(out.glob("*/final/model.safetensors"))]
-            print(f"{name}: {len(weights[name])} runs in {seconds[name]:.1f} s", flush=True)
+            used = sum(os.times()[2:4]) - used
+            print(f"{name}: {len(weights[name])} runs in {seconds[name]:.1f} s and {used:.0f} core-seconds")
     print(f"the sweep takes {seconds['sweep'] / seconds['loop']:.0%} of the loop's time", flush=True)
     if "--exact" in flags:
         assert weights["sweep"] == weights["loop"], "the exact runs' weights differ"
         print("their weights are the same, to the bit")
 
 
-def main(data: Path) -> None:
-    flags: list[object] = ["--preset", "laptop", "--data", data / "text/tiny-banking10", "--device", "cpu"]
-    race(flags)
-    race([*flags, "--exact", "--micro-batches", 1, "--max-steps", 3])
+def main(data: Path, *flags: str) -> None:
+    race(["--preset", "laptop", "--data", data / "text/tiny-banking10", "--device", "cpu", *flags])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])
