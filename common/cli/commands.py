@@ -20,8 +20,9 @@ from common.cli.verify import verify
 from common.runtime import launched, logs, process
 from common.runtime.errors import Ending, InputError, RunFailed, suggest
 from common.runtime.runs import CONFIG, MODEL_RECORD, RUN_RECORD, read_record
-from common.settings import Machine, recipes
+from common.settings import Machine, Pretrained, recipes
 from common.settings.recipes import recipe_of, short_name
+from common.settings.unused import refuse_given
 
 _USAGE = """\
 samestep: the same training run on any number of GPUs
@@ -41,7 +42,8 @@ samestep: the same training run on any number of GPUs
   samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
   samestep doctor [--nproc N]                       describe this machine, and try its devices
 
-RUN is a run folder. eval, predict and export take its final model, or a saved model such as RUN/best.
+RUN is a run folder. eval, predict and export take its final model, or its newest checkpoint if it is
+unfinished, or a saved model such as RUN/best. `eval RECIPE --model NAME` scores a pretrained model as it is.
 Add --help to a command for its flags. Recipes: {recipes}
 
 Exit status: 0 finished, 2 bad input or settings, 69 a fault that may pass, 75 stopped with a checkpoint,
@@ -148,6 +150,8 @@ def _apply(command: str, target: str, flags: list[str]) -> int:
     if bool(folder) == bool(getattr(settings, "model", None)):
         alternative = f", or `{short_name(package)} --model NAME`" if hasattr(settings, "model") else ""
         raise InputError(f"samestep {command} takes a run folder{alternative}")
+    if folder and isinstance(settings, Pretrained):
+        refuse_given(settings, ["revisions", *settings.FOR_MODEL], "it is for --model, and a run has its own")
     function = "evaluate" if command == "eval" else "predict"
     again = ["common.cli", command, target, *flags]
     return start(Job(package, "predict", function, (folder,), settings, again))

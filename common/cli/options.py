@@ -4,6 +4,7 @@ A preset comes first, then Accelerate's config, a forked run's settings, a TOML 
 the same command has begun a run already, the defaults that the run recorded take the preset's place.
 """
 
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields, replace
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from common.cli import accelerate_config
 from common.cli.flags import HELP, help_text, read_flags
 from common.files import revisions
-from common.files.store_paths import StorePath
+from common.files.store_paths import StorePath, without_credentials
 from common.runtime import launched
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import CONFIG, RUN_RECORD, as_json, read_record, recorded_fork
@@ -99,7 +100,7 @@ def read_command(package: str, flags: list[str], defaults: Mapping[str, Any] | N
     given = read_flags(kind, flags)
     layers = _files(package, kind, given)
 
-    stated = {name: value for layer in (*layers.values(), given) for name, value in layer.items()}
+    stated = _stated(layers, given)
     preset = stated.get("preset") or (recipe.standard if stated.get("data") else "laptop")
     is_pretrained = stated.get("model") or stated.get("init_from")
     # A stored run keeps its preset, even if the command would choose fine-tuning today.
@@ -123,6 +124,34 @@ def read_command(package: str, flags: list[str], defaults: Mapping[str, Any] | N
     settings.check()
     check_reads_stores(package, settings)
     return replace(settings, run_defaults=beneath)
+
+
+def _stated(layers: Mapping[str, Mapping[str, Any]], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for layer in (*layers.values(), given) for name, value in layer.items()}
+
+
+def refusal_on_cpu(package: str, flags: list[str], settings: Settings) -> str | None:
+    """Refuses a new run without a GPU whose length, which is for GPUs, nobody has chosen.
+
+    If the command may mean a stored run, which only the data can tell, the refusal is returned instead.
+    """
+    recipe, given = recipe_of(package), read_flags(type(settings), flags)
+    stated = _stated(_files(package, type(settings), given), given)
+    choices = ("preset", "epochs", "max_steps", "stop_at", "time_limit", "plan_only", "resume_only")
+    if not recipe.on_cpu or settings.preset != recipe.standard or any(map(stated.get, choices)):
+        return None
+    command = shlex.join(["samestep", "train", short_name(package), *without_credentials(flags)])
+    length = f"{settings.max_steps:,} steps" if settings.max_steps else f"{settings.epochs} epochs"
+    refusal = (
+        f"this job has no GPU, and the default preset, {recipe.standard}, is for GPUs: on a CPU its {length}"
+        f" can take months. This is made for a CPU:\n  {command} --preset {recipe.on_cpu}\n"
+        f"This goes on regardless, as --epochs, --max-steps or --time-limit would:\n"
+        f"  {command} --preset {recipe.standard}"
+    )
+    stored = stored_runs(package, type(settings), settings.out)
+    if settings.earlier_runs or any(settings.out or run.has_settings(settings) for run in stored):
+        return refusal
+    raise InputError(refusal)
 
 
 def check_reads_stores(package: str, settings: Machine) -> None:

@@ -8,15 +8,17 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from common.cli.options import training_settings
+from common.cli.options import refusal_on_cpu, training_settings
 from common.cli.supervisor import link
 from common.files import revisions
 from common.runtime import errors, launched, logs, process, stopping
 from common.runtime.errors import Ending, Planned, RunFailed, Stopped
-from common.settings import EvalSettings, Machine, PredictSettings, Settings
+from common.settings import EvalSettings, Machine, PredictSettings, Pretrained, Settings
 from common.settings.kinds import flag, seconds
 from common.settings.machine import fitted
 
@@ -124,9 +126,17 @@ def call(function: Callable[..., object], job: Job, world: "World") -> None:
         today, kept = settings.lasting(), meant.lasting()
         if others := [f"{flag(n)} {v}" for n, v in kept.items() if v != today[n] and n != "revisions"]:
             log.info("this command began a run under other defaults, and keeps them: %s", ", ".join(others))
-        settings = replace(meant, device=settings.device, nproc=settings.nproc)
-    revisions.pin(settings.revisions if isinstance(settings, Settings) else ())
-    function(*job.arguments, settings, world)
+        check = partial(refusal_on_cpu, job.package, job.training_flags, meant)
+        refusal = None if found.gpus else world.on_main(check)
+        settings = replace(meant, device=settings.device, nproc=settings.nproc, refusal_if_new=refusal)
+    with ExitStack() as stack:
+        arguments = job.arguments
+        if isinstance(settings, EvalSettings | PredictSettings) and arguments and arguments[0]:
+            from common.serving.unfinished import as_saved_model
+
+            arguments = (stack.enter_context(as_saved_model(arguments[0], job.package, world, settings)),)
+        revisions.pin(settings.revisions if isinstance(settings, Settings | Pretrained) else ())
+        function(*arguments, settings, world)
 
 
 def report(ending: Ending, world: "World | None" = None, restarts: bool = False) -> int:

@@ -18,6 +18,7 @@ RUN_RECORD, MODEL_RECORD, FORK_RECORD = "run.json", "samestep.json", "fork.json"
 CONFIG, PARENT_COPY = "config.toml", "parent"
 """A run's settings, and in a fork what it started from."""
 METRICS, TRACE, FINGERPRINTS = "metrics.jsonl", "trace.jsonl", "fingerprints.jsonl"
+CHECKPOINTS = "checkpoints"
 RUNS = Path("runs")
 """Where a run goes without --out."""
 
@@ -76,6 +77,10 @@ def model_folder(run: Path) -> Path:
         raise InputError(f"{run} is neither a run folder nor a model that a run saved")
     hint = f", or use {run / 'best'}" if (run / "best").exists() else ""
     raise InputError(f"{run} has no final model yet. Finish the run{hint}.")
+
+
+def is_checkpoints(folder: Path) -> bool:
+    return folder.name == CHECKPOINTS and not (folder / MODEL_RECORD).exists()
 
 
 def logged_lines(path: Path, step: float = math.inf) -> Iterator[str]:

@@ -30,11 +30,13 @@ def load(run: str | Path, **options: Any) -> Callable[[Iterable[Any]], list[dict
     """A function from a list of inputs to a prediction for each, as `samestep predict` would write it.
 
     Args:
-        run: A run folder, for its final model, or a saved model such as RUN/best.
+        run: A run folder, for its final model or else its newest checkpoint, or a saved model such as
+            RUN/best.
         options: Flags of `samestep predict` by their Python names, such as `top_k=3` or `device="cpu"`.
     """
     # These import torch, which the command's --help does without.
     from common.data.seeding import generators_restored
+    from common.serving.unfinished import as_saved_model
     from common.world import World, choose_device
 
     folder, package = recipes.saved_model_of(Path(run))
@@ -48,8 +50,8 @@ def load(run: str | Path, **options: Any) -> Callable[[Iterable[Any]], list[dict
         raise InputError(f"there is no option {name!r}. {suggest(name, names)}")
     options = {name: checked(kind, name, value, name) for name, value in options.items()}
     settings = kind(input=Path("the input"), output=Path(), **options)
-    with generators_restored():
-        predict = predictor(folder, settings, World(choose_device(settings.device)))
+    with generators_restored(), as_saved_model(folder, package, machine=settings) as saved:
+        predict = predictor(saved, settings, World(choose_device(settings.device)))
 
     def predict_all(inputs: Iterable[Any]) -> list[dict[str, Any]]:
         if isinstance(inputs, str | bytes | Path):
@@ -71,6 +73,8 @@ def export(run: Path, to: str, out: Path, accept_new_code: bool = False, **vocod
     return a script for raw inputs, which imports neither samestep nor torch. Default: exported/FORMAT.py.
     A voice's also takes the `vocoding` flags.
     """
+    from common.serving.unfinished import as_saved_model  # It imports torch.
+
     check_new_folder(out)
     folder, package = recipes.saved_model_of(run)
     if not accept_new_code:
@@ -83,9 +87,9 @@ def export(run: Path, to: str, out: Path, accept_new_code: bool = False, **vocod
         raise InputError(f"the recipe {short_name(package)} {what}")
     if vocoding and not writers["piper"]:
         raise InputError(f"--vocoder is for a voice, and the recipe is {short_name(package)}")
-    with filled_whole(out, FORMATS[to]) as partial:
-        script = write(folder, partial, **vocoding) or recipes.folder_of(package) / "exported" / f"{to}.py"
-        readme = public_card(folder)
+    with as_saved_model(folder, package) as saved, filled_whole(out, FORMATS[to]) as partial:
+        script = write(saved, partial, **vocoding) or recipes.folder_of(package) / "exported" / f"{to}.py"
+        readme = public_card(saved)
         if script.exists():  # Its docstring, in Markdown, ends the README.
             shutil.copyfile(script, partial / _SCRIPT)
             use = ast.get_docstring(ast.parse(script.read_bytes())) or f"See `{_SCRIPT}`."

@@ -18,6 +18,8 @@ from common.settings.machine import (
     PackSettings,
     PredictSettings,
     PredictToFile,
+    Pretrained,
+    PretrainedEncoder,
 )
 from common.settings.recipes import Recipe
 from common.settings.shared import Settings
@@ -34,6 +36,8 @@ __all__ = [
     "PackSettings",
     "PredictSettings",
     "PredictToFile",
+    "Pretrained",
+    "PretrainedEncoder",
     "Recipe",
     "Settings",
     "Whole",

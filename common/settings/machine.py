@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from msgspec import Meta
 
@@ -198,6 +198,32 @@ class PredictToFile(PredictSettings):
         super().check()
         if self.output.is_dir():
             raise InputError(f"--output takes a file, such as {self.output / 'out.jsonl'}, and not a folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained:
+    """Lets `eval` or `predict` take the recipe's name in place of a run. Their `folder` is then None."""
+
+    FOR_MODEL: ClassVar[tuple[str, ...]] = ()
+    """The settings that describe --model. A run has its own, so with one they are refused."""
+
+    model: str | None = None
+    """With the recipe's name in place of a run: a pretrained model to use as it is, by name or folder."""
+    revisions: tuple[str, ...] = ()
+    """That model's commit, tag or branch on the Hugging Face hub, as OWNER/NAME@REVISION. Default: the one in
+    this machine's cache, else the newest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedEncoder(Pretrained):
+    """For a classifier or a tagger of texts."""
+
+    FOR_MODEL: ClassVar[tuple[str, ...]] = ("rename_classes", "max_length")
+
+    rename_classes: tuple[str, ...] = ()
+    """The data's names for the classes or entity types of --model, as in NEGATIVE=0 POSITIVE=1."""
+    max_length: Count = 512
+    """The most tokens that --model reads at once, within its own limit."""
 
 
 @dataclass(frozen=True, kw_only=True)

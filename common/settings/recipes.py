@@ -15,7 +15,7 @@ from typing import Any
 from common.files.digest import digest_code
 from common.runtime.atomic import filled_whole
 from common.runtime.errors import InputError, suggest
-from common.runtime.runs import MODEL_RECORD, RUN_RECORD, model_folder, read_record
+from common.runtime.runs import CHECKPOINTS, MODEL_RECORD, RUN_RECORD, model_folder, read_record
 from common.settings.machine import EvalSettings, PackSettings, PredictSettings
 from common.settings.shared import Settings
 
@@ -34,6 +34,9 @@ class Recipe:
     """With these, `samestep pack` calls `pack(settings)` in the recipe's data.py or pack.py."""
     fine_tuning: str | None = None
     """The default preset with --model or --init-from, where the others train from scratch."""
+    on_cpu: str | None = None
+    """The preset to offer where the standard one is too long for a CPU. A new run without a GPU must then
+    choose a preset, a length or a stop."""
 
 
 def recipe_of(package: str) -> Recipe:
@@ -110,7 +113,9 @@ def code_digest(package: str) -> str | None:
 
 
 def saved_model_of(run: Path) -> tuple[Path, str]:
-    """A run's saved model, and its recipe's package."""
+    """A run's saved model, or the checkpoints of one that has no final/ yet; and its recipe's package."""
+    if not (run / "final").exists() and any(run.glob(f"{CHECKPOINTS}/step-*")):
+        return run / CHECKPOINTS, package_of_run(read_record(run / RUN_RECORD).get("recipe"), run)
     folder = model_folder(run)
     return folder, package_of_run(read_record(folder / MODEL_RECORD).get("recipe"), run)
 

@@ -67,6 +67,8 @@ class Settings(Sharding, FineTuning, Machine):
     """Texts that are a name or a path. config.toml makes the paths absolute."""
     PATHS_FROM_DATA: ClassVar[tuple[str, ...]] = ()
     """Likewise, for files that are looked for in --data first."""
+    EXACT_COMPILES: ClassVar[bool] = False
+    """Whether --exact takes --compile. Every batch must have one shape, so that all ranks compile alike."""
 
     preset: Free[str | None] = None
     """The settings to start from. Default: laptop, or with --data the recipe's standard preset; for a
@@ -192,6 +194,8 @@ class Settings(Sharding, FineTuning, Machine):
     """What the preset and the hardware gave beneath the flags, for the run to record."""
     earlier_runs: Hidden[tuple[Path, ...]] = field(default=(), compare=False)
     """Runs that the same command began under other defaults. No new run silently takes the place of one."""
+    refusal_if_new: Hidden[str | None] = field(default=None, compare=False)
+    """Why the command may only resume a run, where it takes the data to tell whether it does."""
     build_only: Hidden[bool] = field(default=False, compare=False)
     """Makes `train()` raise `TaskBuilt`, which gets the task out of a program that has only a `main`."""
 
@@ -239,7 +243,7 @@ class Settings(Sharding, FineTuning, Machine):
                 "--exact needs --micro-batches K, because the bits depend on how a step is cut."
                 " Choose the most processes that the run should keep busy."
             )
-        if self.exact and self.compile:
+        if self.exact and self.compile and not self.EXACT_COMPILES:
             raise InputError("--exact refuses --compile: compiled kernels may give other bits")
 
     def fine_tuning(self) -> FineTuning:

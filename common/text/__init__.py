@@ -30,7 +30,14 @@ from common.text.corpus import (
 )
 from common.text.cpu_dropout import use_cpu_dropout
 from common.text.demos import bilingual_sentences, shop_messages, travel_notes
-from common.text.encoder import Encoder, digest_tokenizer, head_of, save_model, save_tokenizer
+from common.text.encoder import (
+    Encoder,
+    digest_tokenizer,
+    head_of,
+    renaming_advice,
+    save_model,
+    save_tokenizer,
+)
 from common.text.export import made_up_texts, prepare_export
 from common.text.inputs import predict_sources, predict_texts
 from common.text.labels import LabelCensus, Labels, lone_label

@@ -2,9 +2,12 @@
 
 import copy
 import logging
+import shlex
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, Self
 
 import torch
@@ -13,9 +16,10 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from common.files import pretrained
 from common.files.digest import digest_value
-from common.runtime.errors import InputError
+from common.runtime.errors import InputError, suggest
 from common.runtime.runs import model_folder
-from common.settings import Settings
+from common.settings import PretrainedEncoder, Settings
+from common.text.tagging import MARKED
 from common.training import NamedRows, kept_preprocessing, start_from
 from common.world import World
 
@@ -40,6 +44,7 @@ class Encoder:
         self.added: list[str] = []
         """The tensors for which the last `with_head` found no weights, wholly or in some rows."""
         self._classes: dict[str, NamedRows] = {}
+        self._must_be_whole = False
         self.unused: dict[str, str] = {}
         """For `Task.unused`: the settings that this model can't follow."""
         self.trained_length: int | None = None
@@ -62,6 +67,37 @@ class Encoder:
         if source:
             encoder.unused["model"] = "--init-from gives the model"
         return encoder
+
+    def as_it_is(self, options: PretrainedEncoder, per_token: bool = False) -> list[str]:
+        """Returns the model's classes under the data's names. From now on, `with_head` adds no weights."""
+        self._must_be_whole, own = True, _classes(self._config)
+        # The two kinds of head have the same tensors.
+        other, recipe = ("Sequence", "bert") if per_token else ("Token", "tagging")
+        if any(name.endswith(f"For{other}Classification") for name in self._config.architectures or ()):
+            raise InputError(
+                f"{self.source} is for {other.lower()} classification, as the {recipe} recipe is"
+            )
+        kinds = [(per_token and (tag := MARKED.fullmatch(name)) and tag[2]) or name for name in own]
+        renamed = {}
+        for text in options.rename_classes:
+            old, _, renamed[old] = text.partition("=")
+            if not renamed[old]:
+                raise InputError(
+                    f"--rename-classes takes the model's name, = and the data's, and not {text!r}"
+                )
+            if old not in kinds:
+                choices = suggest(old, dict.fromkeys(kinds))
+                raise InputError(f"--rename-classes: {self.source} has no class {old!r}. {choices}")
+        names = [n.removesuffix(kind) + renamed.get(kind, kind) for n, kind in zip(own, kinds, strict=True)]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise InputError(f"two classes of {self.source} would be called {twice[0]!r}")
+        self._config.id2label = dict(enumerate(names))
+        return names
+
+    @property
+    def problem_type(self) -> str | None:
+        """What the model's configuration says that its head was trained for."""
+        return getattr(self._config, "problem_type", None)
 
     def identity(self) -> str:
         """For `Task.inputs`: the model's name, or a digest of its folder."""
@@ -110,6 +146,10 @@ class Encoder:
             own, report = self._load(kind)
             new_rows = start_from(model, own.state_dict(), self.source, rows, {"classes": known})
         self.added = _unloaded(report)
+        if self._must_be_whole and (lacking := self.added + new_rows):
+            raise InputError(
+                f"{self.source} has no weights for {_layers(lacking)}, so it must be trained first"
+            )
         if dropped := report["unexpected_keys"]:
             log.info("%s: the model has no place for %s", self.source, _layers(dropped))
         if self.added:
@@ -123,6 +163,7 @@ class Encoder:
             "head": head_of(model),
             "named_rows": self._classes,
             "added": self.added,
+            "baseline": not self.added,
             "loads_init_from": True,
             "save_preprocessing": partial(save_preprocessing, model, self.tokenizer, max_length),
         }
@@ -135,6 +176,14 @@ class Encoder:
         body = (name for name in _unloaded(report) if name.startswith(f"{model.base_model_prefix}."))
         pretrained.require_weights(self.source, [name for name in body if "pooler" not in name])
         return model, report
+
+
+def renaming_advice(classes: Sequence[str]) -> str:
+    """For an error that says that the data has a class which a pretrained model lacks."""
+    return (
+        f"Its own are {shorten(', '.join(classes), 300)}. If the data calls them otherwise, say so:"
+        f" --rename-classes {' '.join(shlex.quote(f'{name}=NAME') for name in classes[:4])}"
+    )
 
 
 def _unloaded(report: dict[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from torch import nn
 from common.core import Step
 from common.core.checkpoints import Saver
 from common.runtime import logs, stopping
-from common.runtime.errors import DiskFull, Planned, RunFailed, Stopped
+from common.runtime.errors import DiskFull, InputError, Planned, RunFailed, Stopped
 from common.runtime.runs import holds_work
 from common.settings import Settings
 from common.settings.config_file import command_of
@@ -61,6 +61,8 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
             )
             return folder
         if is_new := not world.on_main(lambda: holds_work(folder)):
+            if settings.refusal_if_new:
+                raise InputError(settings.refusal_if_new)
             world.on_main(lambda: refuse_unused(task, settings))
 
         stack.enter_context(world.pulse.watched())
@@ -68,7 +70,7 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
             from common.training import sharding  # FSDP is slow to import.
 
             stack.enter_context(sharding.mixing_explained())
-        world.on_main(lambda: stack.enter_context(home.claimed()))
+        world.on_main(lambda: stack.enter_context(home.claimed(task)))
         if world.is_main:
             stack.enter_context(logs.also_to(folder / "train.log"))
         log.info("run folder %s; %s in %s; %s", folder, world.device.type, settings.precision, world.engine)
@@ -83,7 +85,9 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         done, total = run.progress.step, run.progress.total
         run.stepper.average.announce(done, total)
         command = command_of(task.recipe, settings, folder)
-        tracker = Tracker(folder, origin, done, total, settings, world, task.length_unit, command)
+        tracker = Tracker(
+            folder, origin, done, total, settings, world, task.length_unit, command, task.validation
+        )
         stack.callback(tracker.close)
         if run.replica.auditor:
             run.replica.auditor.checkpoints = folder / "checkpoints"
@@ -92,6 +96,10 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         stack.callback(run.saver.close)
 
         try:
+            if not done and _has_baseline(run):
+                # A stop waits for this and step 1, or a short --time-limit would never get a run begun.
+                with run.stepper.evaluating():
+                    tracker.note_baseline(summarise(_validation_scores(task)))
             scores = _catch_up(run, tracker, folder)
             if not _is_done(run):
                 scores = _take_steps(run, tracker, folder)
@@ -106,6 +114,8 @@ def train(model: nn.Module, task: Task, settings: Settings, world: World) -> Pat
         except stopping.Interrupted:
             message = f"stopped while scoring the final model. The same command finishes {folder}."
             raise Stopped(message) from None
+        for sentence in tracker.against_baseline():
+            log.info("%s", sentence)
     return folder
 
 
@@ -157,6 +167,7 @@ def _take_steps(run: TaskRun, tracker: Tracker, folder: Path) -> dict[str, Score
 
     # The checkpoint comes first, since it is worth more than what could not be written.
     run.save_together(wait=True)
+    tracker.say_expected_time(progress.total if _is_done(run) else progress.step)
     if full := world.from_main(full_disk or tracker.journal.failure):
         raise DiskFull(f"{full} The checkpoint of step {progress.step} is saved.")
     if not _is_done(run):
@@ -185,12 +196,23 @@ def _take(run: TaskRun, step: Step, tracker: Tracker, folder: Path, began: float
     return result
 
 
+def _has_baseline(run: TaskRun) -> bool:
+    task = run.task
+    keeps_head = run.settings.init_from and not task.added
+    return bool(task.validation and (keeps_head if task.baseline is None else task.baseline))
+
+
+def _validation_scores(task: Task) -> dict[str, Scores]:
+    assert task.validation
+    return {name: task.evaluations[name]() for name in (task.validation.name, *task.validation.others)}
+
+
 def _validate(run: TaskRun, folder: Path) -> dict[str, Scores]:
     """Scores the validation sets, and saves best/ if this step has earned it."""
     task, progress, world, validation = run.task, run.progress, run.world, run.task.validation
     assert validation
     with run.stepper.evaluating():
-        scores = {name: task.evaluations[name]() for name in (validation.name, *validation.others)}
+        scores = _validation_scores(task)
         summary = summarise(scores)
         # Rank 0's figure decides, so that no rank stops early on its own.
         merit = world.on_main(lambda: exports.merit(summary, validation))

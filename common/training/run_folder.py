@@ -24,6 +24,7 @@ from common.settings.recipes import code_digest, is_built_in, short_name
 from common.settings.stored import VERSION, Identity, StoredRun, began_as, read_run, stored_runs
 from common.training.forking import keep_parent
 from common.training.planning import as_inputs
+from common.training.task import Task
 from common.world import World
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ class RunFolder:
         return {name: digest for name in names if (digest := code_digest(name))}
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, task: Task | None = None) -> Iterator[None]:
         """Holds the folder against other jobs, and records the run in it."""
         with ExitStack() as held:
             try:
@@ -168,6 +169,9 @@ class RunFolder:
                 (self.path / runs.FORK_RECORD).unlink(missing_ok=True)
             record = self._resumed_record() if resumes else self._new_record()
             code = {"code": self._identity.code} if self._identity.code else {}
+            if task:  # For `compare`, which imports no recipe.
+                record["unused"] = sorted(task.unused)
+                record["lower_is_better"] = task.validation and task.validation.lower_is_better
             write_record(self.path / RUN_RECORD, record | code)
             self._write_config()
             recover_folder(self.path / "best")

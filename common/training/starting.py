@@ -1,5 +1,6 @@
 """What comes before a run's first step: checks, notices, its `TaskRun`; and `samestep prepare` and `rows`."""
 
+import importlib
 import logging
 import os
 import re
@@ -22,6 +23,7 @@ from common.runtime.runs import as_json, holds_work, last_state, model_folder, r
 from common.settings import Settings, flag
 from common.settings.config_file import inherited_settings
 from common.settings.kinds import field_defaults
+from common.settings.shared import TaskBuilt
 from common.training import exports, hardware
 from common.training.dashboards import summary_writer
 from common.training.diagnostics import check_shared_memory, with_workers_that_fit
@@ -78,6 +80,7 @@ class TaskRun(Run):
         planned: tuple[Plan, Cutter] | None = None,
         is_new: bool = False,
     ) -> None:
+        task = _with_init_from(model, task, settings)
         self.task, self.settings = task, settings
         plan, cutter = planned or make_plan(task, settings, world.size)
         self.stepper = make_stepper(model, task, settings, world, is_new)
@@ -140,6 +143,20 @@ class TaskRun(Run):
         return folder
 
 
+def task_of(module_name: str, settings: Settings, world: World) -> tuple[nn.Module, Task]:
+    """From the module's `build_task`, or else what its `main` gives to `train()`."""
+    module = importlib.import_module(module_name)
+    if hasattr(module, "build_task"):
+        return module.build_task(settings, world)
+    try:
+        if hasattr(module, "main"):
+            module.main(replace(settings, build_only=True), world)
+    except TaskBuilt as built:
+        model, task = built.args
+        return model, task
+    raise InputError(f"{module_name} has no build_task, and no main that gives its settings to train()")
+
+
 def with_all_inputs(task: Task, settings: Settings, world: World | None = None) -> Task:
     """Adds the weights that the loop will load to what the run is known by."""
     if not settings.init_from or task.loads_init_from or "--init-from" in task.inputs:
@@ -183,7 +200,7 @@ def make_stepper(
     if len(set(world.gather(settings.sharding()))) > 1:
         raise InputError("the nodes differ in --shard or --shard-within-nodes. Give every node the same.")
     blocks = find_blocks(model) if task.blocks is None else task.blocks
-    added = [*task.added, *_load_init_from(model, task, settings)]
+    added = _with_init_from(model, task, settings).added
     adapt_model(model, settings, task.head, blocks, added)
     if is_new:
         require_trained(model, added)
@@ -211,14 +228,16 @@ def make_stepper(
     return stepper
 
 
-def _load_init_from(model: nn.Module, task: Task, settings: Settings) -> list[str]:
+def _with_init_from(model: nn.Module, task: Task, settings: Settings) -> Task:
+    """Loads --init-from, unless the recipe has. The task that it returns has all that is `added`."""
     if not settings.init_from or task.loads_init_from:
-        return []
+        return task
     folder, rows = model_folder(settings.init_from), task.named_rows
     known = read_names(folder, rows)
     if nameless := [kind for kind in rows if kind not in known]:
         raise InputError(f"--init-from: {folder} does not name its {nameless[0]}, so they can't be matched")
-    return start_from(model, exports.read_weights(folder), folder, rows, known, task.head)
+    new = start_from(model, exports.read_weights(folder), folder, rows, known, task.head)
+    return replace(task, added=[*task.added, *new], loads_init_from=True)
 
 
 def preview(task: Task, settings: Settings) -> str:

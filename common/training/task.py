@@ -180,6 +180,9 @@ class Task:
     """For each evaluation, how many of its rows are also trained on. The model card states it."""
     validation: Validation | None = None
     """Without it there is no best/."""
+    baseline: bool | None = None
+    """Validate before step 1 too, since the model comes with a trained head. That never chooses best/.
+    Default: with --init-from, unless some weights are new."""
     export: Callable[[Path], None]
     """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""
     reload: Callable[[Path], nn.Module] | None = None

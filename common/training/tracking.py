@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import Any
 
 import torch
@@ -21,18 +21,29 @@ from common.reports.run_report import Summaries, class_tables, write_report
 from common.runtime import logs
 from common.runtime.atomic import json_line, new_file, write_text, writing
 from common.runtime.errors import DiskFull
-from common.runtime.runs import FINGERPRINTS, METRICS, TRACE, logged, logged_lines
+from common.runtime.runs import (
+    FINGERPRINTS,
+    METRICS,
+    MODEL_RECORD,
+    TRACE,
+    logged,
+    logged_lines,
+    read_record,
+    recorded_fork,
+)
 from common.settings import Settings
 from common.training.dashboards import TensorBoardLog, WandbLog
 from common.training.evaluation import describe
 from common.training.step import StepResult
-from common.training.task import Scores
+from common.training.task import Scores, Validation
 from common.world import World
 
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 120
 _LONG_WAIT, _SETTLING_STEPS = 0.3, 20
+_TIMED_STEPS, _TIMED_SECONDS = 10, 30
+"""The expected time comes after so many steps, or sooner if they are slow."""
 
 JOURNAL_FILES = (METRICS, TRACE, FINGERPRINTS)
 
@@ -50,6 +61,7 @@ class Tracker:
         world: World,
         length_unit: str = "tokens",
         command: str | None = None,
+        validation: Validation | None = None,
     ) -> None:
         """`origin` is the run whose records up to step `done` this one goes on from."""
         self._folder, self._total, self._writes = folder, total, world.is_main
@@ -66,6 +78,9 @@ class Tracker:
         self._totals = defaultdict[str, float](float)
         """Over the steps since the last logged one, under the names of the rates that they give."""
         self._has_warned_of_input, self._described_speed = False, ""
+        self._validation, self._baseline = validation, dict[str, float]()
+        self._first_times: list[float] | None = []
+        """Each step's seconds, until the expected time has been said."""
         self._bar = logs.new_bar(world.is_main, total=total, initial=done, unit="step")
 
     def step(
@@ -87,6 +102,43 @@ class Tracker:
             self.journal.append(FINGERPRINTS, {"step": step, "gradient": result.fingerprint})
         if result.skipped:
             log.warning("step %d is skipped: %s", step, result.skipped)
+        if (times := self._first_times) is not None:
+            times.append(seconds)
+            is_enough = len(times) >= min(_TIMED_STEPS, (self._total - self._first_step) / 2)
+            if is_enough or sum(times[1:]) > _TIMED_SECONDS:
+                self.say_expected_time(step)
+
+    def say_expected_time(self, step: int) -> None:
+        """Once in an invocation. It takes the median, since the first steps also compile and warm up."""
+        times, self._first_times = self._first_times, None
+        if times and (left := self._total - step):
+            pace = median_low(times)
+            log.info(
+                f"expected time: about {_roughly(pace * left)} more, at {pace:.3g} s a step up to step"
+                f" {self._total}, plus validation"
+            )
+
+    def note_baseline(self, scores: Mapping[str, float]) -> None:
+        """Takes the scores of the first weights. They go into step 1's entry, which a resume keeps."""
+        log.info("before step 1  validation: %s", describe(scores))
+        self._send({"step": 0, "eval": scores})
+        self._baseline, self._started = dict(scores), time.monotonic()
+
+    def against_baseline(self) -> list[str]:
+        """A sentence on whether training has helped, if there is a baseline."""
+        record, validation = self._folder / "best" / MODEL_RECORD, self._validation
+        # A fork's log begins with its parent's, which may have validated on other data.
+        if not (self._writes and validation and record.exists()) or recorded_fork(self._folder).get("step"):
+            return []
+        first, metric = next(logged(self._folder / METRICS, 1), {}), validation.metric
+        before, best = first.get("baseline", {}).get(metric), read_record(record)["eval"].get(metric)
+        if before is None or best is None:
+            return []
+        has_helped = best < before if validation.lower_is_better else best > before
+        return [
+            f"Training has {'' if has_helped else 'not '}improved the validation {metric}: it was"
+            f" {before:.4g} before step 1, and is {best:.4g} for best/."
+        ]
 
     def record(
         self,
@@ -108,7 +160,8 @@ class Tracker:
             "eval": scores,
         }
         entry |= {name: value for name, value in optional.items() if value}
-        self.journal.append(METRICS, entry)
+        self.journal.append(METRICS, entry | ({"baseline": self._baseline} if self._baseline else {}))
+        self._baseline = {}
         self._send(entry)
         # The first steps also wait for the workers to start.
         is_waiting = speed["data_wait"] > _LONG_WAIT and step - self._first_step > _SETTLING_STEPS
@@ -170,6 +223,7 @@ class Tracker:
         """At a run's end, `outcome` has the sentences to lead with, and `more_scores` those of best/."""
         if not self._writes:
             return
+        unfinished = f"The run is unfinished. This page is of step {step} of {self._total}."
         try:
             exhibits: list[Exhibit] = [
                 table for name, scored in scores.items() for table in class_tables(name, scored.details)
@@ -183,7 +237,7 @@ class Tracker:
                 {name: scored.summary() for name, scored in scores.items()} | dict(more_scores or {}),
                 exhibits,
                 self._settings.defining(),
-                outcome or [f"The run is unfinished. This page is of step {step} of {self._total}."],
+                [*(outcome or [unfinished]), *self.against_baseline()],
                 self.command,
             )
         except Exception as error:  # A fault in a recipe's pictures must not end the run.
@@ -201,6 +255,13 @@ class Tracker:
     def _send(self, entry: Mapping[str, Any]) -> None:
         for service in self._services:
             service.log(entry)
+
+
+def _roughly(seconds: float) -> str:
+    units = {"days": 86400, "hours": 3600, "minutes": 60}
+    unit = next((name for name, size in units.items() if seconds >= 2 * size), "seconds")
+    count = seconds / units.get(unit, 1)
+    return f"{count:,.{int(count < 10)}f} {unit}"
 
 
 def consumed_rows(share: Share, world: World) -> list[int]:

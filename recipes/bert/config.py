@@ -12,6 +12,7 @@ from common.settings import (
     Fraction,
     Free,
     PredictToFile,
+    PretrainedEncoder,
     Recipe,
     Settings,
     changed_default,
@@ -74,7 +75,7 @@ class Packing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(Packing, LabelOptions, EvalSettings):
+class EvalConfig(PretrainedEncoder, Packing, LabelOptions, EvalSettings):
     """Scores a model on a labelled table, or on a folder's dev and test tables."""
 
 

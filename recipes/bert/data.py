@@ -32,6 +32,7 @@ from common.text import (
     Tokeniser,
     cached_corpus,
     digest_tokenizer,
+    renaming_advice,
     shop_messages,
     write_sets,
 )
@@ -119,14 +120,24 @@ def _build(splits: Splits, config: Config, tokenizer: Any, max_length: int, fold
 
 
 def read_scored(
-    sets: Mapping[str, list[Path]], splits: Splits, options: LabelOptions, schema: Schema
+    sets: Mapping[str, list[Path]],
+    splits: Splits,
+    options: LabelOptions,
+    schema: Schema,
+    as_it_is: bool = False,
 ) -> dict[str, Iterator[texts.Example]]:
-    """Opens the sets to score. A test set may lack labels, and is then left out."""
+    """Opens the sets to score. A test set may lack labels, and is then left out.
+
+    `as_it_is` says that the classes are a pretrained model's, and not those of any training data.
+    """
 
     def known(rows: Rows) -> Iterator[texts.Example]:
         count = 0
         for row, example in texts.labelled(rows, schema.labels.kind, schema.drops_minus_one):
             if fault := schema.labels.fault(example.label):
+                if as_it_is and schema.labels.kind != "regression" and not options.skip_bad_rows:
+                    advice = renaming_advice(schema.labels.names)
+                    raise InputError(f"{row.where}: the model has no class {example.label!r}. {advice}")
                 rows.reject(row, *fault)
             else:
                 count += 1

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from common.formats.texts import find_texts
+from common.formats import texts as tables
 from common.runtime import InputError
 from common.runtime.atomic import writing
 from common.serving.onnx import write_onnx
@@ -36,9 +36,9 @@ from common.training import (
 )
 from common.world import World
 from recipes.bert.config import EvalConfig, PredictConfig
-from recipes.bert.data import Schema, TextDataset, read_scored, write_tokens
+from recipes.bert.data import TextDataset, read_scored, write_tokens
 from recipes.bert.exported.onnx import prediction_of
-from recipes.bert.model import load_model, row_losses
+from recipes.bert.model import load_model, model_as_it_is, row_losses
 
 
 def score(text: TextModel, dataset: TextDataset, machine: Machine, world: World) -> Scores:
@@ -74,12 +74,17 @@ def correlations(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         }
 
 
-def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
-    """Scores the model saved in `folder` on one table, or on a folder's dev and test sets."""
-    splits = find_texts(config.data, config, config.cache_dir)
-    if not (scored := read_scored(sets_to_score(splits), splits, config, Schema.load(folder))):
+def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
+    """Scores the model saved in `folder`, or else --model, on a table or a folder's dev and test sets."""
+    splits = tables.find_texts(config.data, config, config.cache_dir)
+    sets = sets_to_score(splits)
+    if folder:
+        text, schema = load_model(folder, config.pack)
+    else:
+        first = tables.text_rows(next(iter(sets.values())), config, label="optional")
+        text, schema = model_as_it_is(config, tables.columns_of(first))
+    if not (scored := read_scored(sets, splits, config, schema, as_it_is=not folder)):
         raise splits.lacks("labelled dev or test")
-    text, schema = load_model(folder, config.pack)
     # The rows go into files, so that memory does not grow with a set.
     with TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as scratch:
         datasets, tokenise = {}, Tokeniser(text.tokenizer, text.max_length)

@@ -268,4 +268,4 @@ def quick() -> Config:
 
 
 PRESETS = {preset.__name__: preset for preset in (v1, v2, fast, finetune, laptop, quick)}
-RECIPE = Recipe(PRESETS, "v1", EvalConfig, PredictConfig, PackOptions)
+RECIPE = Recipe(PRESETS, "v1", EvalConfig, PredictConfig, PackOptions, on_cpu="quick")

@@ -136,6 +136,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         evaluations={name: partial(score, model, images, config, world) for name, images in scored.items()},
         shared_rows=corpus.shared if corpus else {},
         validation=Validation.on({"val"} & scored.keys(), choose_metric(config.metric, metrics[0], metrics)),
+        baseline=bool(weights) and not added,
         export=model.save,
         reload=Classifier.load,
         describe=describe if corpus else None,

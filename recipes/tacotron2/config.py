@@ -271,4 +271,5 @@ RECIPE = Recipe(
     "paper",
     EvalConfig,
     PredictConfig,
+    on_cpu="quick",
 )

@@ -6,7 +6,16 @@ from typing import Annotated
 from msgspec import Meta
 
 from common.files import Reading, Splitting
-from common.settings import Count, EvalSettings, Fraction, Free, PredictToFile, Recipe, Settings
+from common.settings import (
+    Count,
+    EvalSettings,
+    Fraction,
+    Free,
+    PredictToFile,
+    PretrainedEncoder,
+    Recipe,
+    Settings,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +47,7 @@ class Config(Splitting, Columns, Reading, Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(Columns, Reading, EvalSettings):
+class EvalConfig(PretrainedEncoder, Columns, Reading, EvalSettings):
     """Scores a model on one file, or on a folder's dev and test files. The run's columns are the default."""
 
 

@@ -24,11 +24,12 @@ from common.text import (
     learn_words,
     lone_label,
     plainly_named,
+    renaming_advice,
     travel_notes,
     write_sets,
 )
 from common.text.tagging import MARKED, Decoder, transition, windows
-from recipes.tagging.config import Columns, Config
+from recipes.tagging.config import Columns, Config, EvalConfig
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,26 @@ def read_scored(paths: list[Path], options: Any, card: Card) -> list[Example]:
         first = first.removeprefix(f"{paths[0].parent}/")
         account.note(f"{first}. No model can get these {len(unknown)} words right.", is_warning=True)
     return [sentence for _, sentence in placed]
+
+
+def require_same_names(sets: Iterable[list[Path]], options: EvalConfig, card: Card) -> None:
+    """Refuses a type that --model lacks, while one of its own is unaccounted for and may be the same."""
+
+    def kind(tag: str) -> str:
+        return (card.transitions and (marked := MARKED.fullmatch(tag)) and marked[2]) or tag
+
+    placed = (each for paths in sets for each in read_tagged(paths, options))
+    found: dict[str, str] = {}
+    for place, sentence in placed:
+        found |= {kind(tag): place for tag in sentence.label if kind(tag) not in found}
+    own, named = dict.fromkeys(map(kind, card.tags)), [t.partition("=")[2] for t in options.rename_classes]
+    spare = [each for each in own if each not in found and each not in named]
+    if spare and (unknown := [each for each in found if each not in own]):
+        raise InputError(
+            f"{found[unknown[0]]}: the model has no {' or '.join(map(repr, unknown[:8]))}, and the data has"
+            f" none of some of the model's. {renaming_advice(spare)}. {spare[0]}={spare[0]} keeps a name, and"
+            " tags that are numbers need --tag-names."
+        )
 
 
 def rows_of(

@@ -1,6 +1,7 @@
 """The tagger: an encoder with a head on each token, its loss, and the tags that it gives."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from transformers import AutoModelForTokenClassification
 
 from common.settings import Machine
 from common.text import Batch, Encoder, TextModel, logits_of
+from common.text.tagging import MARKED, transition
 from common.training import predict_rows
 from common.world import World
+from recipes.tagging.config import Config, EvalConfig
 from recipes.tagging.data import Card, rows_of
 
 
@@ -26,6 +29,16 @@ class Tagger(TextModel):
     @classmethod
     def load(cls, folder: Path) -> "Tagger":
         return cls(Encoder(folder), Card.load(folder))
+
+    @classmethod
+    def as_it_is(cls, config: EvalConfig) -> "Tagger":
+        """Opens --model with its own head. Its scheme is unknown, so any tag may follow any other."""
+        encoder = Encoder(str(config.model))
+        tags = encoder.as_it_is(config, per_token=True)
+        marks_entities = all(tag == "O" or MARKED.fullmatch(tag) for tag in tags)
+        transitions = {transition(*pair) for pair in product([*tags, "O"], repeat=2) if marks_entities}
+        length = encoder.fitting_length(config.max_length)
+        return cls(encoder, Card(tags, sorted(transitions), length, Config.overlap))
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -16,7 +16,7 @@ from common.text import plainly_named, predict_texts, prepare_export, sets_to_sc
 from common.training import Scores, by_class, precision_and_recall, require_texts, score_sets
 from common.world import World
 from recipes.tagging.config import EvalConfig, PredictConfig
-from recipes.tagging.data import read_scored, stand_in
+from recipes.tagging.data import read_scored, require_same_names, stand_in
 from recipes.tagging.model import Tagger
 
 
@@ -39,10 +39,12 @@ def score(tagger: Tagger, sentences: Sequence[Example], machine: Machine, world:
     return Scores(metrics | {"accuracy": sum(agree) / len(agree)}, rows, details=details)
 
 
-def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
-    """Scores the model saved in `folder` on one file, or on a folder's dev and test files."""
+def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
+    """Scores the model saved in `folder`, or else --model, on a file or a folder's dev and test files."""
     files = sets_to_score(plainly_named(find_tagged(config.data, config, config.cache_dir)))
-    tagger = Tagger.load(folder)
+    tagger = Tagger.load(folder) if folder else Tagger.as_it_is(config)
+    if not folder:
+        require_same_names(files.values(), config, tagger.card)
     as_trained = {name: its for name, its in vars(tagger.card.columns).items() if not getattr(config, name)}
     options = replace(config, **as_trained)
     sets = {name: read_scored(paths, options, tagger.card) for name, paths in files.items()}

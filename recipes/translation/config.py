@@ -17,6 +17,7 @@ from common.settings import (
     Free,
     PackSettings,
     PredictToFile,
+    Pretrained,
     Recipe,
     Settings,
     Whole,
@@ -136,8 +137,15 @@ class Config(Files, Splitting, Search, Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(ScoredFiles, Search, EvalSettings):
+class EvalConfig(Pretrained, ScoredFiles, Search, EvalSettings):
     """Scores a model on a folder's validation and test sets, or on one table."""
+
+    FOR_MODEL = ("prefix", "language_codes")
+
+    prefix: str | None = None
+    """For --model: goes before every source; {src} and {tgt} are filled in. Default: T5's own."""
+    language_codes: tuple[str, ...] = ()
+    """A multilingual --model's code for a language, as in zh=zho_Hant. Default: found."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,4 +279,5 @@ RECIPE = Recipe(
     PredictConfig,
     PackConfig,
     fine_tuning="finetune",
+    on_cpu="quick",
 )

@@ -16,7 +16,7 @@ from common.files.pretrained import hub_options, loading, require_weights
 from common.formats.parallel import Direction
 from common.runtime import InputError
 from common.text import IGNORED, save_model, vocabulary
-from recipes.translation.config import Config, Search
+from recipes.translation.config import Config, EvalConfig, Search
 from recipes.translation.data import Card
 from recipes.translation.speed.fused_loss import fused_cross_entropy
 
@@ -152,6 +152,23 @@ def saved_translator(folder: Path, search: Search | None = None, device: Any = "
     """Opens what `Translator.save` wrote."""
     model, tokenizer = _load(folder)
     return Translator(model.to(device), tokenizer, Card.load(folder).searching(search or Search()))
+
+
+def translator_as_it_is(directions: list[Direction], options: EvalConfig, device: Any) -> Translator:
+    """Opens --model for `samestep eval`. A direction that it can't be asked for is refused."""
+    names = ("prefix", "language_codes", "beams", "length_penalty")
+    source, config = str(options.model), Config(**{name: getattr(options, name) for name in names})
+    translator = pretrained_translator(source, directions, config)
+    tasks = getattr(translator.model.config, "task_specific_params", None) or {}
+    has_prefixes = any(name.startswith("translation_") for name in tasks)
+    # Training would teach the model a tag of ours, or to do without its prefix.
+    if translator.added or (has_prefixes and options.prefix is None and not all(translator.card.prefixes)):
+        raise InputError(
+            f"{source} does not say how to ask it for {translator.card.described}. If it was trained for"
+            " that, give its --prefix, as in 'translate {src} to {tgt}: '."
+        )
+    translator.model.to(device)
+    return translator
 
 
 def _load(source: str | Path) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from common.training import Scores, predict_rows, require_texts, score_sets
 from common.world import World
 from recipes.translation.config import EvalConfig, PredictConfig
 from recipes.translation.data import Card, Collator
-from recipes.translation.model import Translator, row_losses, saved_translator
+from recipes.translation.model import Translator, row_losses, saved_translator, translator_as_it_is
 
 log = logging.getLogger(__name__)
 
@@ -94,16 +94,20 @@ def score(
     return Scores(metrics, predictions, notes, also_as_text=True)
 
 
-def evaluate(folder: Path, config: EvalConfig, world: World) -> None:
-    """Scores the model saved in `folder` on one file, or on a folder's validation and test sets."""
+def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
+    """Scores the model saved in `folder`, or else --model, on a file or a folder's val and test sets."""
     data, named = on_disk(config.data, config.cache_dir), {"val": config.val_files, "test": config.test_files}
     if data.is_file() and not any(named.values()):
         named["test"] = (str(data.absolute()),)
-    found = find_sets(data, config.directions(Card.load(folder).directions), config, named)
+    directions = config.directions(Card.load(folder).directions if folder else [])
+    found = find_sets(data, directions, config, named)
     sets = {pairs.name: (list(pairs), pairs.direction) for pairs in found["val"] + found["test"]}
     if not sets or not all(pairs for pairs, _ in sets.values()):
         raise InputError(f"{data} has no val or test files, or empty ones. Name some with --test-files.")
-    translator = saved_translator(folder, config, world.device)
+    if folder:
+        translator = saved_translator(folder, config, world.device)
+    else:
+        translator = translator_as_it_is(directions, config, world.device)
     score_sets(sets, lambda each: score(translator, *each, config, world), config, world)
 
 

@@ -127,6 +127,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
             for pairs in corpus.val + corpus.test
         },
         validation=Validation.on([pairs.name for pairs in corpus.val], metric),
+        baseline=bool(config.model or config.init_from),
         export=translator.save,
         reload=lambda folder: saved_translator(folder).model,
         describe=lambda row: [tokenizer.decode(side, skip_special_tokens=True) for side in dataset[row]],

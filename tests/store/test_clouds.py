@@ -144,6 +144,7 @@ def test_an_expired_token_is_worth_another_try_and_a_mistake_is_not(
 ):
     os.environ["AWS_ENDPOINT_URL"] = server(for_fresh_tokens)
     command = [sys.executable, "-m", "common.cli", "train", "imagenet", "--data", "s3://bucket/set"]
+    command += ["--preset", "quick"]
     output = run(*command, cwd=tmp_path, env=variables, status=status)
     assert said in output and "Traceback" not in output
 

@@ -87,6 +87,8 @@ def find_sets(
     wanted = [split for split, names in named.items() if not names]
     if data and is_packed(data, PACK_RECORD):
         sets |= {split: list(_packed(data, split, directions, options)) for split in wanted}
+    elif data and not data.exists():
+        raise InputError(f"{data} does not exist")
     elif data and not data.is_file():
         taken = {path for some in sets.values() for pairs in some for path in pairs.paths}
         sets |= _in_folder(data, wanted, directions, options, taken, plain_only)
