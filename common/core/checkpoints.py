@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 FORMAT_WITH_PARTS = 2
+FORMAT_WITHOUT_FROZEN = 3
 _TENSORS, _VALUES, _SUMS = "tensors.safetensors", "state.json", "SHA256SUMS"
 _CHUNK_BYTES = 16 * 2**20
 _DTYPES = {
@@ -105,7 +106,8 @@ def save(folder: Path, step: int, state: Mapping[str, Any], keep: int, writers: 
     """
     tensors: dict[str, Tensor] = {}
     rows: dict[str, Tensor] = {}
-    stored = {"format": FORMAT, "state": _take_tensors(state, "", tensors, rows)}
+    version = FORMAT_WITHOUT_FROZEN if {"model", "frozen"} <= state.keys() else FORMAT
+    stored = {"format": version, "state": _take_tensors(state, "", tensors, rows)}
     path, writers = folder / f"step-{step:08d}", writers or World(torch.device("cpu"))
     staged, old = (folder / f".{path.name}.{suffix}" for suffix in ("partial", "old"))
     if rows and writers.size == 1:
@@ -144,7 +146,7 @@ def save(folder: Path, step: int, state: Mapping[str, Any], keep: int, writers: 
         if rows:
             parts = _write_parts(staged, (staged / token).exists(), path, rows, writers)
             # The parts' checksums go into state.json, so that an older release gets as far as the format.
-            stored |= {"format": FORMAT_WITH_PARTS, "parts": parts}
+            stored |= {"format": max(version, FORMAT_WITH_PARTS), "parts": parts}
         writers.on_main(end)
     finally:
         clear()
@@ -272,7 +274,7 @@ def _open(path: Path) -> dict[str, Any] | None:
     if (path / _SUMS).read_bytes() != sums.encode():
         return None
     stored = json.loads((path / _VALUES).read_bytes())
-    if stored["format"] > FORMAT_WITH_PARTS:
+    if stored["format"] > FORMAT_WITHOUT_FROZEN:
         raise InputError(f"{path} has format {stored['format']}, which needs a newer samestep")
     parts = {path / Path(name).name: digest for name, digest in stored.get("parts", {}).items()}
     with ThreadPoolExecutor() as threads:

@@ -137,7 +137,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     for name, value in weights.items():
         target = own.get(name)
         fits = isinstance(target, nn.Parameter) and target.shape == value.shape
-        loaded[name] = _fill(own[name], value) if fits else read_all(value)
+        loaded[name] = value if value is target else _fill(own[name], value) if fits else read_all(value)
     model.load_state_dict(loaded)
 
 

@@ -24,15 +24,24 @@ from common.runtime.atomic import new_folder
 from common.runtime.errors import InputError
 from common.runtime.runs import MODEL_RECORD, read_record, write_record
 from common.settings import Settings
+from common.training.base_weights import BaseWeights
 from common.training.dashboards import bare_command, bare_name
 from common.training.evaluation import report_scores
-from common.training.fine_tuning import lora_merged, with_idle_adapters
+from common.training.fine_tuning import (
+    ADAPTER_WEIGHTS,
+    lora_merged,
+    save_adapter,
+    with_idle_adapters,
+    with_saved_adapter,
+)
 from common.training.origins import write_names
 from common.training.step import Stepper
 from common.training.task import Scores, Task, Validation, choose_metric
 from common.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
+
+_ADAPTER = "adapter"
 
 
 def save_weights(model: nn.Module, folder: Path) -> None:
@@ -46,20 +55,23 @@ def save_weights(model: nn.Module, folder: Path) -> None:
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def read_weights(folder: Path, name: str = "model.safetensors") -> dict[str, Tensor]:
     try:
-        return load_file(folder / "model.safetensors")
+        return load_file(folder / name)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder / 'model.safetensors'} is missing or damaged: {error}") from None
+        raise InputError(f"{folder / name} is missing or damaged: {error}") from None
 
 
 def export(
     folder: Path, model: nn.Module, task: Task, step: int, scores: Mapping[str, float] | None = None
 ) -> None:
-    """Saves the model as `folder`, whole or not at all, with any adapters merged into its weights."""
+    """Saves the model as `folder`, whole or not at all. LoRA's adapter is merged in, and saved alone too."""
     require_finite(model.state_dict(), step)
-    with new_folder(folder) as partial, lora_merged(model):
-        task.export(partial)
+    with new_folder(folder) as partial:
+        if BaseWeights.of(model).names:
+            save_adapter(model, task.exported_part, partial / _ADAPTER)
+        with lora_merged(model):
+            task.export(partial)
         if unread := {kind: rows for kind, rows in task.named_rows.items() if not rows.read}:
             write_names(partial, unread)
         write_record(partial / MODEL_RECORD, {"recipe": task.recipe, "step": step, "eval": scores})
@@ -157,20 +169,30 @@ def _test(saved: Path, sets: list[str], stepper: Stepper, task: Task) -> dict[st
     if not ((reload := task.reload) and sets):
         return {}
     log.info("scoring best/ on %s", ", ".join(sets))
+    model, adapter = stepper.model, saved / _ADAPTER
+    # Merged weights would be rounded where the model holds its frozen ones in half precision.
+    has_adapter = stepper.world.on_main(adapter.exists) and stepper.base.names
     try:
-        weights = from_main(stepper.world, lambda: reload(saved).state_dict())
+        weights = from_main(
+            stepper.world,
+            lambda: read_weights(adapter, ADAPTER_WEIGHTS) if has_adapter else reload(saved).state_dict(),
+        )
     except InputError as error:  # That is no reason to leave the run unfinished.
         log.warning("best/ is not scored: %s", error)
         return {}
     with stepper.changing_weights():
-        own = copy_to_cpu(stepper.model.state_dict())
-        load_weights(stepper.model, with_idle_adapters(stepper.model, weights))
+        if has_adapter:
+            weights = with_saved_adapter(model, task.exported_part, weights)
+        else:
+            weights = with_idle_adapters(model, weights)
+        own = copy_to_cpu({name: each for name, each in model.state_dict().items() if name in weights})
+        load_weights(model, model.state_dict(keep_vars=True) | weights if has_adapter else weights)
     # Restoring takes all ranks. Only a stop reaches them all, so after any other error it would hang.
     summaries = None
     with suppress(stopping.Interrupted):
         summaries = {name: task.evaluations[name]().summary() for name in sets}
     with stepper.changing_weights():
-        load_weights(stepper.model, own)
+        load_weights(model, model.state_dict(keep_vars=True) | own)
     if summaries is None:
         raise stopping.Interrupted
     return summaries

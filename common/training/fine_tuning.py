@@ -1,4 +1,4 @@
-"""Applies --freeze, LoRA and --activation-checkpointing in place, and finds a model's blocks."""
+"""Applies --freeze, LoRA and --activation-checkpointing in place, finds blocks, and saves adapters."""
 
 import importlib
 import logging
@@ -7,21 +7,28 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.core.buffers import matches
 from common.core.exact import seed_alike
+from common.core.state import copy_to_cpu
+from common.files import revisions
+from common.runtime.atomic import write_json
 from common.runtime.errors import InputError, suggest
 from common.settings import Settings
 from common.settings.shared import FineTuning
+from common.training.base_weights import BaseWeights, hold_in_half
 
 log = logging.getLogger(__name__)
 
 _ADAPTER = "samestep"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def adapt_model(
@@ -39,6 +46,8 @@ def adapt_model(
         add_adapters(model, wanted, [*head, *added], blocks)
     if wanted.freeze or wanted.lora_rank:
         _freeze(model, wanted.freeze)
+    if wanted.lora_rank:
+        _note_base(model, settings, head, blocks, added)
     if wanted.activation_checkpointing:
         require_blocks(blocks, "--activation-checkpointing")
         # The backward pass begins with the last block, so dropping its activations would save nothing.
@@ -141,15 +150,15 @@ def _is_transposed(layer: nn.Module) -> bool:
     return type(layer) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
+def _is_linear(layer: nn.Module) -> bool:
+    """By exact type: MultiheadAttention reads its layer's weight directly, and would pass an adapter by."""
+    return type(layer) is nn.Linear or _is_transposed(layer)
+
+
 def _lora_targets(model: nn.Module, wanted: FineTuning, blocks: Sequence[nn.Module]) -> list[str]:
     # Merging into a weight that is tied to an embedding would change the embedding too.
     tied = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    # By exact type: MultiheadAttention reads its layer's weight directly, and would pass an adapter by.
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if (type(module) is nn.Linear or _is_transposed(module)) and module.weight not in tied
-    }
+    linear = {n: m for n, m in model.named_modules() if _is_linear(m) and m.weight not in tied}
     convolutions = {n: m for n, m in model.named_modules() if type(m) is nn.Conv2d and m.groups == 1}
     if wanted.lora_targets:
         names = [*linear, *convolutions]
@@ -161,25 +170,103 @@ def _lora_targets(model: nn.Module, wanted: FineTuning, blocks: Sequence[nn.Modu
     return next(filter(None, found), [])
 
 
+def _note_base(
+    model: nn.Module,
+    settings: Settings,
+    head: Sequence[str],
+    blocks: Sequence[nn.Module],
+    added: Sequence[str],
+) -> None:
+    """Finds the frozen weights that any machine builds again to the bit, since they come from a file."""
+    inside = {module for block in blocks for module in block.modules()}
+    # A parameter that is no layer's may be computed, as a ViT's positions are for another image size.
+    layers = inside | {module for module in model.modules() if not any(module.children())}
+    given = {each for layer in layers for each in layer.parameters(recurse=False) if not each.requires_grad}
+    given -= set(_matching(model, [*head, *added, f"*.{_ADAPTER}"]).values())
+    # A pass changes such an embedding, frozen or not.
+    given -= {layer.weight for layer in layers if getattr(layer, "max_norm", None)}
+
+    owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
+    linear = [
+        each for each in inside if _is_linear(each) and each.weight in given and owners[each.weight] == 1
+    ]
+    named, grown = dict(model.named_parameters(remove_duplicate=False)), set(_matching(model, added).values())
+    source = getattr(model, "name_or_path", "")
+    BaseWeights(
+        names={name for name, each in named.items() if each in given},
+        grown={name for name, each in named.items() if each in grown and each.requires_grad},
+        in_half=hold_in_half(model, linear, settings.precision),
+        origin=source if source in revisions.loaded() and not settings.init_from else None,
+    ).attach(model)
+
+
+def save_adapter(model: nn.Module, part: str, folder: Path) -> None:
+    """Writes all that LoRA has changed, in peft's format. `part` is the task's `exported_part`."""
+    network, prefix = cast(Any, model.get_submodule(part)), part and f"{part}."
+    base, modules = BaseWeights.of(model), dict(network.named_modules(remove_duplicate=False))
+    state = network.state_dict(keep_vars=True)
+    own = {name: x for name, x in state.items() if prefix + name not in base.names and isinstance(x, Tensor)}
+    adapted, uses = _adapted_layers(network), Counter(own.values())
+
+    def is_saved_whole(name: str) -> bool:
+        """peft gives such a layer a copy, and finds it by its name's end. It loads the rest in place."""
+        names = [f"{name}.{last}" for last, _ in modules[name].named_parameters()]
+        is_own = bool(names) and all(uses[own.get(each)] == 1 for each in names)
+        return is_own and not matches(name, adapted) and sum(f".{name}." in f".{n}." for n in modules) == 1
+
+    settings, of_network = cast(Any, model).peft_config[_ADAPTER], getattr(network, "config", None)
+    kind = "SEQ_2_SEQ_LM" if getattr(of_network, "is_encoder_decoder", False) else "CAUSAL_LM"
+    config = {
+        "peft_type": "LORA",
+        "task_type": kind if hasattr(network, "can_generate") and network.can_generate() else None,
+        "base_model_name_or_path": base.origin,
+        "revision": base.origin and revisions.loaded().get(base.origin),
+        **{name: getattr(settings, name) for name in ("r", "lora_alpha", "fan_in_fan_out")},
+        "target_modules": list(adapted),
+        "modules_to_save": list(filter(is_saved_whole, modules)) or None,
+    }
+    tensors = {_peft_name(name): each for name, each in own.items()}
+    folder.mkdir()
+    write_json(folder / "adapter_config.json", config)
+    save_file(copy_to_cpu(tensors), folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def with_saved_adapter(model: nn.Module, part: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors that `save_adapter` has written, under the model's names."""
+    names = {name: _peft_name(name.removeprefix(f"{part}.")) for name in model.state_dict()}
+    return {name: saved[theirs] for name, theirs in names.items() if theirs in saved}
+
+
+def _peft_name(name: str) -> str:
+    return "base_model.model." + name.replace(f".{_ADAPTER}.", ".")
+
+
 @contextmanager
-def lora_merged(model: nn.Module, in_place: bool = False) -> Iterator[None]:
+def lora_merged(model: nn.Module) -> Iterator[None]:
     """Inside this context, the model has no adapters, and its weights include them, as others load it.
 
-    `in_place` spares a copy of weights that are thrown away afterwards.
+    A weight that is marked `is_spare` is changed in place, which saves a copy.
     """
-    adapted = _adapted_layers(model)
+    adapted, in_half = _adapted_layers(model), BaseWeights.of(model).in_half
+    adapters = {layer.base_layer: layer for layer in adapted.values()}
     # Subtracting the adapters again would round, so the weights are put back as they were.
-    weights = {name: layer.base_layer.weight for name, layer in adapted.items()}
+    weights = {layer: layer.weight for layer in (*adapters, *in_half)}
     try:
         with torch.no_grad():
-            for name, layer in adapted.items():
-                add = weights[name].add_ if in_place else weights[name].add
-                layer.base_layer.weight = nn.Parameter(add(layer.get_delta_weight(_ADAPTER)).data, False)
-                model.set_submodule(name, layer.base_layer)
+            for layer, weight in weights.items():
+                # Half precision would round most of an adapter away, and the GPU may have no room for fp32.
+                place = ("cpu", torch.float32) if layer in in_half else (weight.device, weight.dtype)
+                merged = weight.to(*place, copy=not hasattr(weight, "is_spare"))
+                if layer in adapters:
+                    merged += adapters[layer].get_delta_weight(_ADAPTER).to(merged.device)
+                layer.weight = nn.Parameter(merged.data, False)
+        for name, layer in adapted.items():
+            model.set_submodule(name, layer.base_layer)
         yield
     finally:
+        for layer, weight in weights.items():
+            layer.weight = weight
         for name, layer in adapted.items():
-            layer.base_layer.weight = weights[name]
             model.set_submodule(name, layer)
 
 

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -133,12 +134,20 @@ def _match_weights(
             )
         return known
 
-    theirs = state["model"]
-    if dropped := theirs.keys() - stepper.model.state_dict().keys():
+    if dropped := state["model"].keys() - stepper.model.state_dict().keys():
         raise InputError(f"--fork: the model lacks {parent}'s {min(dropped)}. Try --init-from.")
     known = stepper.world.on_main(known_names)
     try:
-        state["model"], new = matched(stepper.model, theirs, parent, task.named_rows, known)
+        theirs, frozen = stepper.base.filled_in(stepper.model, state), state.pop("frozen", {})
+    except InputError as misfit:
+        raise InputError(f"--fork: {misfit}") from None
+    # The rows that LoRA has left out come from the given weights, which the recipe has matched already.
+    rows = {
+        kind: replace(named, tensors=[name for name in named.tensors if name not in frozen])
+        for kind, named in task.named_rows.items()
+    }
+    try:
+        state["model"], new = matched(stepper.model, theirs, parent, rows, known)
     except InputError as misfit:
         raise InputError(f"--fork: {misfit}. Try --init-from.") from None
     require_trained(stepper.model, new)

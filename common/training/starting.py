@@ -25,6 +25,7 @@ from common.settings.config_file import inherited_settings
 from common.settings.kinds import field_defaults
 from common.settings.shared import TaskBuilt
 from common.training import exports, hardware
+from common.training.base_weights import BaseWeights
 from common.training.dashboards import summary_writer
 from common.training.diagnostics import check_shared_memory, with_workers_that_fit
 from common.training.fine_tuning import adapt_model, find_blocks, require_trained
@@ -202,6 +203,9 @@ def make_stepper(
     blocks = find_blocks(model) if task.blocks is None else task.blocks
     added = _with_init_from(model, task, settings).added
     adapt_model(model, settings, task.head, blocks, added)
+    if task.after_step and (base := BaseWeights.of(model)).names:
+        log.info("after_step may change any weight, so checkpoints hold all, and no adapter is saved alone")
+        base.names.clear()
     if is_new:
         require_trained(model, added)
     make: Callable[..., Stepper] = partial(Stepper, model)

@@ -18,6 +18,7 @@ from common.data import MicroBatch, Share
 from common.data.seeding import HeldGenerators
 from common.runtime.errors import InputError
 from common.settings import Settings
+from common.training.base_weights import BaseWeights
 from common.training.graphs.passes import GraphedPasses
 from common.training.hardware import RankTimes, autocast, configure
 from common.training.losses import MeanOfSums, WholeStepLoss
@@ -95,7 +96,10 @@ class Stepper:
         self.replica.fills_unused = True  # So that a run is the same with graphs or shards as without.
         self._holders = {"model": model, "objective": objective, "others": self.replica.others}
         self.replica.generators = HeldGenerators(**self._holders)
-        self.average = WeightAverage(model, settings)
+        self.base = BaseWeights.of(model)
+        if self.base.digests:  # All ranks have rank 0's weights by now.
+            self.base.digests = world.from_main(self.base.digests)
+        self.average = WeightAverage(model, settings, self.base.names)
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
         self._scale = _LossScale() if settings.precision == "fp16" else None
@@ -272,7 +276,7 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values. The optimizer's settings are left out, so that a fork can change them."""
-        return self.replica.state_dict() | {
+        return self.base.left_out(self.replica.state_dict()) | {
             "steps_taken": self._steps_taken,
             "loss_scale": asdict(self._scale) if self._scale else None,
             "average": self.average.state_dict(),
@@ -283,7 +287,7 @@ class Stepper:
 
         `may_lack` names the further state that is to start afresh.
         """
-        self.replica.load_state_dict(state, may_lack)
+        self.replica.load_state_dict({**state, "model": self.base.filled_in(self.model, state)}, may_lack)
         self._steps_taken = state["steps_taken"]
         if self._scale and state["loss_scale"]:
             self._scale = _LossScale(**state["loss_scale"])

@@ -185,6 +185,8 @@ class Task:
     Default: with --init-from, unless some weights are new."""
     export: Callable[[Path], None]
     """Writes the model, with all that prediction needs, into a folder. Only rank 0 calls it."""
+    exported_part: str = ""
+    """The submodule that `export` saves, if the model is a wrapper around it. LoRA's adapter is for that."""
     reload: Callable[[Path], nn.Module] | None = None
     """Opens what `export` wrote, so that best/ is scored on the test sets too. Only rank 0 calls it."""
     show: Callable[[Scores | None], Iterable[Exhibit]] | None = None

@@ -1,7 +1,7 @@
 """What follows the gradient: the optimizer's update, and an average of the weights over steps."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -66,11 +66,13 @@ class WeightAverage:
     It depends on the weights and the step alone, so all ranks hold the same bits without communicating.
     """
 
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
+    def __init__(self, model: nn.Module, settings: Settings, constant: Collection[str] = ()) -> None:
         self._settings = settings
         # Running statistics belong to the weights that they were measured with, so they are averaged too.
         stored = model.state_dict(keep_vars=True).items()
-        once_each = {tensor: name for name, tensor in stored if tensor.is_floating_point()}
+        once_each = {
+            tensor: name for name, tensor in stored if tensor.is_floating_point() and name not in constant
+        }
         self._weights = {name: tensor for tensor, name in once_each.items()}
         self._average: dict[str, torch.Tensor] = {}
         self._snapshots = 0
@@ -135,8 +137,11 @@ class WeightAverage:
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         self._snapshots = state["snapshots"] if state else 0
+        # A weight that a fork's parent has kept constant is its own average.
         self._average = {
             name: read_like(state["weights"][name], tensor).to(tensor.device, copy=not tensor.ndim)
+            if name in state["weights"]
+            else tensor.detach().clone()
             for name, tensor in self._weights.items()
             if state
         }

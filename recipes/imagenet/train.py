@@ -138,6 +138,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         validation=Validation.on({"val"} & scored.keys(), choose_metric(config.metric, metrics[0], metrics)),
         baseline=bool(weights) and not added,
         export=model.save,
+        exported_part="network",
         reload=Classifier.load,
         describe=describe if corpus else None,
         show=lambda _: _augmented_batch(dataset, len(classes), config),

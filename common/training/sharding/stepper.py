@@ -19,7 +19,6 @@ from common.core.state import Stateful
 from common.data import MicroBatch, Share
 from common.runtime.errors import InputError
 from common.settings import Settings
-from common.training.fine_tuning import lora_merged
 from common.training.losses import MeanOfSums
 from common.training.sharding.collectives import Collectives, give_zeros_to_unused
 from common.training.sharding.evaluating import Evaluator
@@ -115,8 +114,7 @@ class ShardedStepper(Stepper):
             try:
                 for module, name, shards in places:
                     module._parameters[name] = copies[shards]
-                with lora_merged(self.model, in_place=True):
-                    yield
+                yield
             finally:
                 for module, name, shards in places:
                     module._parameters[name] = shards
@@ -124,7 +122,13 @@ class ShardedStepper(Stepper):
     def _copy_on_main(self, shards: nn.Parameter) -> nn.Parameter | None:
         with self.world.pulse.meeting():
             values = whole(shards)
-        return nn.Parameter(values.to("cpu", copy=True), False) if self.world.is_main else None
+        if not self.world.is_main:
+            return None
+        # `lora_merged` then needs no second copy.
+        is_in_half = any(layer.weight is shards for layer in self.base.in_half)
+        copy = nn.Parameter(values.to("cpu", torch.float32 if is_in_half else None, copy=True), False)
+        copy.is_spare = True  # type: ignore[attr-defined]
+        return copy
 
 
 def _compile(block: nn.Module, dynamic: bool | None) -> None:
