@@ -11,6 +11,7 @@ from msgspec import Meta
 from common.settings import Amount, Count, Free
 
 TextMode = Literal["english", "plain", "phonemes", "ipa"]
+PhonemeRule = Literal["clauses", "pieces"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +43,16 @@ class Vocoding:
     transformers' HiFi-GANs by name or folder. It must be trained on the same mels. Default: Griffin-Lim."""
     vocoder_log: Free[Literal["e", "10"]] = "e"
     """The base of the logarithms that the vocoder was trained on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listening:
+    whisper: str = "openai/whisper-base"
+    """A Whisper model's name on the Hugging Face hub, or its folder. Larger ones mishear less."""
+    language: str | None = None
+    """The language that is spoken, such as de. Default: the one that Whisper hears in the longest clips."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to compute. auto is CUDA where there is a GPU."""
+
+    def check(self) -> None:
+        """Commands call this. No two of these settings can conflict."""

@@ -1,6 +1,7 @@
 """English as it is read aloud: numbers, money, dates, units and abbreviations in words."""
 
 import re
+import string
 import unicodedata
 from collections.abc import Callable
 
@@ -13,6 +14,8 @@ _LOOKALIKES = str.maketrans(
     | {"\u2010": "-", "\u2013": "-", "\u2014": " - ", "\u00df": "ss", "\u00e6": "ae", "\u0153": "oe"}
     | {"&": " and ", "%": " percent", "+": " plus ", "\u00b0": " degrees "}
 )
+_DASHES = str.maketrans("\u2010\u2013\u2212", "---")
+_LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _ABBREVIATED = """capt=captain, co=company, col=colonel, dr=doctor, drs=doctors, esq=esquire, etc=et cetera,
     gen=general, gov=governor, hon=honorable, jr=junior, lt=lieutenant, ltd=limited, maj=major,
     messrs=messieurs, mr=mister, mrs=missus, prof=professor, rev=reverend, sgt=sergeant, sr=senior,
@@ -37,16 +40,39 @@ _BEFORE_A_YEAR = re.compile(rf"\b(?:in|since|until|year|the|{_MONTHS})(?: [\w-]+
 
 def spoken(text: str) -> str:
     """The text in lower case, with words for all that is not spelt as it is said."""
+    # Accents go. Marks on other scripts' letters go too, but those letters stay, to be reported.
+    letters = unicodedata.normalize("NFKD", _by_case_and_form(text).lower())
+    text = "".join(letter for letter in letters if not unicodedata.combining(letter)).translate(_LOOKALIKES)
+    for pattern, in_words in (*_RULES, *_PLAIN_NUMBERS):
+        text = re.sub(pattern, in_words, text)
+    return text
+
+
+def for_espeak(text: str) -> str:
+    """Words only for what espeak-ng misreads, such as $5 as "dollar five". Capitals and accents stay."""
+    text = unicodedata.normalize("NFKC", _by_case_and_form(text)).translate(_DASHES)
+    text = re.sub(r"(?<=\d)G\b", " gee", text)  # No grams.
+    text = re.sub(r"(?<!\S)(?=\.\d)", "0", text)
+    for pattern, in_words in _RULES:
+        # The rules are written for lower case. This copy has each character in the same place.
+        lowered, parts, end = text.translate(_LOWER_CASE), [], 0
+        for found in re.finditer(pattern, lowered):
+            parts += [
+                text[end : found.start()],
+                in_words(found) if callable(in_words) else found.expand(in_words),
+            ]
+            end = found.end()
+        text = "".join(parts) + text[end:]
+    return text
+
+
+def _by_case_and_form(text: str) -> str:
+    """Reads what lower case and Unicode's normal forms would hide."""
     # "St." is a street after a name, and a saint before one.
     text = re.sub(r"((?:[a-z,] [A-Z]\w+|\d\w*) )St\.(?! ?[A-Z])($)?", _street, text)
     text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be])", " and ", text)
     text = re.sub(r"(?<=\d)(\u207b?)([\u00b2\u00b3\u00b9\u2070\u2074-\u2079]+)", _power, text)
-    # Accents go. Marks on other scripts' letters go too, but those letters stay, to be reported.
-    letters = unicodedata.normalize("NFKD", text.lower().replace("\u00b4", "'"))
-    text = "".join(letter for letter in letters if not unicodedata.combining(letter)).translate(_LOOKALIKES)
-    for pattern, in_words in _RULES:
-        text = re.sub(pattern, in_words, text)
-    return text
+    return text.replace("\u00b4", "'")
 
 
 def _street(found: re.Match[str]) -> str:
@@ -118,7 +144,8 @@ def _number(found: re.Match[str]) -> str:
     return " " * before.isalpha() + _decimal(found[1], found[2]) + " " * after.isalpha()
 
 
-_RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
+_Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
+_RULES: _Rules = (
     (r"\bno\. ?(?=\d)", "number "),
     (r"\b(mrs?|dr)\b(?!\.)", r"\1."),
     (rf"\b({'|'.join(map(re.escape, _TITLES))})\.", lambda found: _TITLES[found[1]] + " "),
@@ -140,6 +167,8 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"(\d)\u2044(\d\d?)", _fraction),
     (rf"({_NUMBER})(?:st|nd|rd|th)\b", lambda found: _whole(found[1], "ordinal")),
     (r"(?<!\d[.,])\b(1[1-9]\d\d|20\d\d|[2-9]0(?='?s))('?s)?\b(?![.,]\d)", _year),
+)
+_PLAIN_NUMBERS: _Rules = (
     (rf"({_NUMBER}|(?<!\S)(?=\.\d))(?:\.(\d+))?", _number),
     (r" +(?=[,.;:!?])", ""),
 )

@@ -6,12 +6,12 @@ Phonemes come from the program espeak-ng. It is under the GPL, so it is run and 
 import re
 import subprocess
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from common.runtime import InputError
-from common.speech import TextMode, english
+from common.speech import PhonemeRule, TextMode, english, ipa
 
 # Marks of other scripts become those that mean the same, so that a model's few marks serve any text.
 _MARKS = str.maketrans(
@@ -23,6 +23,8 @@ _MARKS = str.maketrans(
 # A full stop, comma or colon inside a number or an address is espeak-ng's to read. So is a full stop between
 # a number and a word, which in many languages makes an ordinal.
 _PUNCTUATION = re.compile(r"""((?:\s*(?:["()!?;]|(?!(?<=\d)\. +\w)[.,:](?!\w)|--+|(?<!\S)-(?!\S)))+\s*)""")
+# A clause and the marks that end it. Only espeak-ng knows which full stops inside it end a sentence.
+_CLAUSE = re.compile(r"""(?=\S)(.*?)(?: ?((?:[!?;,:]|^\.|\.+(?=["') ]*$))[!?;,:."') ]*)(?!\S)|(?= ?$))""")
 # These make up a fifth of English, and are rare in its neighbours.
 _COMMONEST = ("the", "and", "of", "to", "that", "you", "it", "for", "with", "this", "your", "have", "not")
 _SENTENCE = re.compile(
@@ -32,16 +34,7 @@ _SENTENCE = re.compile(
 )
 
 ARPABET = re.compile(r"\{\s*([A-Z]{1,3}[0-9]?(?:\s+[A-Z]{1,3}[0-9]?)*)\s*\}")
-"""Phonemes in braces, such as {HH AH0 L OW1}. The tables below give espeak-ng's IPA for American English."""
-_VOWELS = {"AA": "ɑː", "AE": "æ", "AH": "ʌ", "AO": "ɔː", "AW": "aʊ", "AX": "ə", "AXR": "ɚ", "AY": "aɪ"}
-_VOWELS |= {"EH": "ɛ", "ER": "ɜː", "EY": "eɪ", "IH": "ɪ", "IX": "ᵻ", "IY": "iː", "OW": "oʊ", "OY": "ɔɪ"}
-_VOWELS |= {"UH": "ʊ", "UW": "uː"}
-_CONSONANTS = {letter.upper(): letter for letter in "bdfklmnpstvwz"}
-_CONSONANTS |= {"CH": "tʃ", "DH": "ð", "DX": "ɾ", "G": "ɡ", "HH": "h", "JH": "dʒ", "NG": "ŋ", "R": "ɹ"}
-_CONSONANTS |= {"SH": "ʃ", "TH": "θ", "Y": "j", "ZH": "ʒ"}
-_STRESSES = {"": "", "0": "", "1": "ˈ", "2": "ˌ"}
-_IPA = {name + digit: mark + ipa for name, ipa in _VOWELS.items() for digit, mark in _STRESSES.items()}
-_IPA |= _CONSONANTS | {"AH0": "ə", "ER0": "ɚ", "IY0": "i"}
+"""Phonemes in braces, such as {HH AH0 L OW1}."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +43,8 @@ class Spelling:
 
     mode: TextMode
     language: str = "en-us"
+    phoneme_rule: PhonemeRule = "pieces"
+    """The default is that of the runs, and the copies of the recipe, that are older than the setting."""
 
     @property
     def is_phonetic(self) -> bool:
@@ -68,7 +63,9 @@ class Spelling:
             return " ".join(unicodedata.normalize("NFC", text.lower()).split())
         parts = ARPABET.split(text)
         try:
-            parts[1::2] = ["".join(_IPA[symbol] for symbol in braced.split()) for braced in parts[1::2]]
+            parts[1::2] = [
+                "".join(ipa.FROM_ARPABET[symbol] for symbol in braced.split()) for braced in parts[1::2]
+            ]
         except KeyError as unknown:
             raise InputError(f"{place}: {unknown} in {text} is no symbol of ARPAbet") from None
         if self.mode == "phonemes":
@@ -77,6 +74,10 @@ class Spelling:
             parts[::2] = map(self._pronounced, parts[::2])
         # Apart from its accents, a vowel is the same symbol with any of them.
         return " ".join(unicodedata.normalize("NFD", "".join(parts)).split())
+
+    def stand_ins(self, heard: Collection[str]) -> dict[str, str]:
+        """The symbols that texts may have beyond the `heard` ones, each with what is said in its place."""
+        return ipa.stand_ins(heard) if (self.mode, self.phoneme_rule) == ("phonemes", "clauses") else {}
 
     def refuse_arpabet(self, text: str, place: str) -> None:
         """A model of letters would spell it out."""
@@ -104,7 +105,25 @@ class Spelling:
     def _pronounced(self, text: str) -> str:
         _check_language(self.language)
         # Control characters and double brackets would be commands to espeak-ng.
-        text = re.sub(r"[\x00-\x1f]", " ", unicodedata.normalize("NFC", text)).translate(_MARKS)
+        text = re.sub(r"[\x00-\x1f]", " ", unicodedata.normalize("NFC", text))
+        if self.phoneme_rule == "pieces":
+            return self._in_pieces(text.translate(_MARKS))
+        # In a text of capitals they mean nothing, and espeak-ng would spell IT and US.
+        text = text.lower() if text.isupper() and " " in text.strip() else text
+        text = re.sub(r"\s+", " ", english.for_espeak(text) if self.tongue == "en" else text)
+        # Piper has no symbol for a dash or a bracket, so their pauses become those of marks that it has.
+        text = re.sub(r"(?<=\S)(?: ?\u2014 ?| [-\u2013]+ |--+)", "; ", text)
+        text = re.sub(r" \(([^()]*)\)(?!\w)", r", \1,", text)
+        return _CLAUSE.sub(self._clause, re.sub(" +", " ", text.translate(_MARKS)))
+
+    def _clause(self, found: re.Match[str]) -> str:
+        """espeak-ng looks no further than a clause, and drops its mark. The strongest one is put back."""
+        mark = next((mark for mark in "?!.;:," if mark in (found[2] or "")), "")
+        said = phonemes_of(found[1] + mark, self.language) if found[1].strip("\"'() ") else ""
+        return said.replace("?", "ʔ") + mark  # In Danish, it writes a glottal stop as a question mark.
+
+    def _in_pieces(self, text: str) -> str:
+        """For older runs: espeak-ng gets the words between any two marks, and all marks stay."""
         parts = _PUNCTUATION.split(_in_english_words(text) if self.tongue == "en" else text)
         parts[::2] = [
             re.sub(r"\S(.*\S)?", lambda words: phonemes_of(words[0], self.language), part)
@@ -148,13 +167,13 @@ def _check_language(language: str) -> None:
 
 
 def phonemes_of(words: str, language: str) -> str:
-    """The IPA of words without punctuation, which espeak-ng would drop."""
+    """The IPA of some words. espeak-ng drops their punctuation."""
     # Some releases drop the input's last byte, which they take for a line feed.
-    ipa = _espeak(["-q", "--ipa", "-b", "1", "-v", language, "--stdin"], f"{words}\n")
+    said = _espeak(["-q", "--ipa", "-b", "1", "-v", language, "--stdin"], f"{words}\n")
     # It marks a foreign word with the languages that it changes between.
-    clauses = [" ".join(line.split()) for line in re.sub(r"\([\w-]+\)", "", ipa).splitlines()]
+    clauses = [" ".join(line.split()) for line in re.sub(r"\([\w-]+\)", "", said).splitlines()]
     # A new line shows that it has taken a full stop for a sentence's end.
-    return (". " if ". " in words else " ").join(filter(None, clauses))
+    return (". " if re.search(r"""\.["')]* """, words) else " ").join(filter(None, clauses))
 
 
 def _espeak(arguments: list[str], text: str = "") -> str:

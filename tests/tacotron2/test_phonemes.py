@@ -1,19 +1,23 @@
+import re
 import shutil
+import subprocess
+import unicodedata
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common.runtime.errors import InputError
+from common.speech import ipa
 from common.speech import text as text_module
-from common.speech.text import Spelling, sentences_of
+from common.speech.text import Spelling, phonemes_of, sentences_of
 from support import needs_espeak
 from toy.corpora import corpus
 from toy.voices import write_voices
 
 
-def read(text, mode="phonemes", language="en-us"):
-    return Spelling(mode, language)(text, "line 1")
+def read(text, mode="phonemes", language="en-us", rule="clauses"):
+    return Spelling(mode, language, rule)(text, "line 1")
 
 
 @pytest.fixture
@@ -40,8 +44,82 @@ def without_espeak(monkeypatch, tmp_path):
         ("es", "¿Sí, 3,5?", '"sˈi, tɾˈes koma θˈinko?'),
     ],
 )
-def test_words_become_phonemes_and_punctuation_stays(language, written, spoken):
-    assert read(written, language=language) == spoken
+def test_older_runs_keep_their_phonemes_and_punctuation(language, written, spoken):
+    assert (
+        Spelling("phonemes", language)(written) == read(written, language=language, rule="pieces") == spoken
+    )
+
+
+@needs_espeak
+@pytest.mark.parametrize(
+    ("language", "written", "said"),
+    [
+        ("en-us", "Wait 10-15 minutes.", "Wait ten to fifteen minutes."),
+        ("en-us", "It costs $5\u201310.", "It costs five to ten dollars."),
+        (
+            "en-us",
+            "In 1963 we sold 1234 pens",
+            "In nineteen sixty-three we sold one thousand two hundred and thirty-four pens",
+        ),
+        (
+            "en-us",
+            "Add 50g or 2/3 of a cup, for 5G.",
+            "Add fifty grams or two thirds of a cup, for five gee.",
+        ),
+        ("en-us", "It shuts at 10:00 AM on May 3.", "It shuts at ten a-m on May third."),
+        ("en-us", "I live on Main St. in town.", "I live on Main street in town."),
+        ("en-us", "Call 555-0134", "Call five five five, zero one three four"),
+        ("en-us", 'She has a "cat"', "She has a cat"),
+        ("en-us", "Yes (I think)\u2014or no\u2026 Why?!", "Yes, I think; or no. Why?"),
+        ("en-us", "IT IS US", "it is us"),
+        ("en-us", "Dr. Jones has a .38", "doctor Jones has a 0.38"),
+    ],
+)
+def test_text_is_read_as_people_say_it(language, written, said):
+    def sounds(text):
+        return re.sub("[ˈˌ ]", "", text)
+
+    clauses = re.findall(r".+?(?:[.,;?](?!\S)|$)", said)
+    expected = [phonemes_of(each, language) + each[-1] * (not each[-1].isalnum()) for each in clauses]
+    assert sounds(read(written, language=language)) == sounds("".join(expected))
+
+
+@needs_espeak
+@pytest.mark.parametrize(
+    ("language", "text"),
+    [
+        ("en-us", 'The Polish IT staff, and J. Smith, read a "book"; it had 321 pages. Did he? Yes: twice!'),
+        ("en-us", "Send your résumé to where I live on an iPhone, with version 1.2.3."),
+        ("da", "Den 3. maj kommer vi."),
+        ("nb", "Den 17. mai er fri."),
+        ("hu", "A 3. emeleten lakom."),
+        ("de", "Dr. Klein kommt am 3. Mai. Gut, danke."),
+    ],
+)
+def test_phonemes_are_those_of_espeak_for_the_whole_text(language, text):
+    whole = subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", language, text], encoding="utf-8")
+    clauses = re.split(r"[.,;:!?] ?", read(text, language=language))
+    assert clauses == [
+        *map(str.strip, unicodedata.normalize("NFD", whole.replace("?", "ʔ")).splitlines()),
+        "",
+    ]
+
+
+def test_the_alphabet_has_all_that_piper_can_give():
+    from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
+
+    signs = set(unicodedata.normalize("NFD", "".join(DEFAULT_PHONEME_ID_MAP)))
+    assert signs - ipa.ALPHABET == set("_^$'()\"#X")  # These are no sounds.
+
+
+@needs_espeak
+def test_a_sound_that_was_never_heard_becomes_the_most_alike():
+    heard = set(read("The quick brown fox, she said, jumps over the lazy dog.").replace("ʒ", ""))
+    found = Spelling("phonemes", "en-us", "clauses").stand_ins(heard)
+    assert [found[sign] for sign in "ʒŋɾᵻ;?ʲ"] == ["ʃ", "n", "d", "ɪ", ",", ".", ""]
+    assert heard.isdisjoint(found) and heard >= set("".join(found.values()))
+    assert all(said for sign, said in found.items() if unicodedata.category(sign) in ("Ll", "Lo"))
+    assert not Spelling("phonemes", "en-us", "pieces").stand_ins(heard)
 
 
 @needs_espeak
