@@ -1,5 +1,5 @@
 """The `samestep` command. Only a process that computes imports torch."""
 
-from common.cli.commands import main, train_as_script
+from common.cli.entry import main, train_as_script
 
 __all__ = ["main", "train_as_script"]

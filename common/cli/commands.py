@@ -1,10 +1,6 @@
 """The commands: each reads its arguments, and starts a job or calls one function."""
 
 import importlib.util
-import os
-import select
-import signal
-import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
@@ -12,91 +8,29 @@ from typing import Any, NoReturn
 
 from common import serving
 from common.checking.compare import compare, compare_many
-from common.cli.flags import HELP
 from common.cli.launch import start
 from common.cli.options import check_reads_stores, parse_flags, read_command
-from common.cli.rank import Job, report
+from common.cli.rank import Job
 from common.cli.verify import verify
 from common.runtime import launched, logs, process
-from common.runtime.errors import Ending, InputError, RunFailed, suggest
+from common.runtime.errors import InputError, RunFailed, suggest
 from common.runtime.runs import CONFIG, MODEL_RECORD, RUN_RECORD, read_record
 from common.settings import Machine, Pretrained, recipes
 from common.settings.recipes import recipe_of, short_name
 from common.settings.unused import refuse_given
 
-_USAGE = """\
-samestep: the same training run on any number of GPUs
 
-  samestep train RECIPE [flags]                     train, or resume the same command's run
-  samestep sweep RECIPE --vary NAME=A,B --out DIR   train a grid of runs side by side, and rank them
-  samestep prepare RECIPE [flags]                   fetch, build the caches and print the plan
-  samestep pack RECIPE --data PATH --out DIR        write a data set as tar shards
-  samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
-  samestep predict RUN --input PATH --output PATH   apply a run's model to new input
-  samestep export RUN --to FORMAT --out DIR         write a run's model for onnx or ctranslate2
-  samestep rows RUN --step N                        show the rows of a step
-  samestep replay RUN --step N                      take a step again, and show where its loss is from
-  samestep verify RECIPE [flags]                    check that a recipe keeps the promises
-  samestep verify -- SCRIPT.py [arguments]          likewise for a script that uses Run or an adapter
-  samestep compare RUN RUN [RUN ...]                show what differs, and how the runs score
-  samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
-  samestep doctor [--nproc N]                       describe this machine, and try its devices
-
-RUN is a run folder. eval, predict and export take its final model, or its newest checkpoint if it is
-unfinished, or a saved model such as RUN/best. `eval RECIPE --model NAME` scores a pretrained model as it is.
-Add --help to a command for its flags. Recipes: {recipes}
-
-Exit status: 0 finished, 2 bad input or settings, 69 a fault that may pass, 75 stopped with a checkpoint,
-1 otherwise."""
-
-
-def main() -> NoReturn:
-    _exit_with(lambda: _run(sys.argv[1:]))
-
-
-def train_as_script(package: str | None) -> NoReturn:
-    """Lets a launcher start a recipe itself: `torchrun --nproc-per-node 8 -m recipes.bert.train`."""
-    if not package:
-        sys.exit("Run a recipe as a module: python -m recipes.NAME.train")
-    _exit_with(lambda: _train(package, sys.argv[1:], is_script=True))
-
-
-def _exit_with(command: Callable[[], int]) -> NoReturn:
-    try:
-        # Over ssh, Horovod fails in silence to enter a folder with a space in its name.
-        os.chdir(os.environ.pop(launched.FOLDER_VARIABLE, "."))
-        try:
-            sys.exit(command())
-        finally:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        if not _output_is_closed():
-            raise
-        # As after `| head`. Python would try to write again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
-    except Ending as ending:
-        sys.exit(report(ending))
-
-
-def _output_is_closed() -> bool:
-    watcher = select.poll()
-    watcher.register(sys.stdout, select.POLLERR | select.POLLHUP)
-    return bool(watcher.poll(0))
-
-
-def _run(arguments: list[str]) -> int:
+def run(arguments: list[str], main: Callable[[], NoReturn]) -> int:
+    """`main` is the whole command, which a sweep calls in each of its processes."""
     with_parser = {"export": _export, "rows": _rows, "replay": _replay, "compare": _compare, "new": _new}
-    with_parser["sweep"] = _sweep
     command, target, *_ = *arguments, "", ""
     if function := with_parser.get(command):
         return function(ArgumentParser(f"samestep {command}", description=function.__doc__), arguments[1:])
+    if command == "sweep":
+        return _sweep(ArgumentParser("samestep sweep", description=_sweep.__doc__), arguments[1:], main)
     if command in ("verify", "doctor"):
         return (verify if command == "verify" else _doctor)(arguments[1:])
-    if {command, target} & HELP or not command:
-        print(_USAGE.format(recipes=", ".join(recipes.names())))
-        return 0 if command else InputError.status
-    known = ["train", "prepare", "pack", "eval", "predict", *with_parser, "verify", "doctor"]
+    known = ["train", "prepare", "pack", "eval", "predict", *with_parser, "sweep", "verify", "doctor"]
     if command not in known:
         raise InputError(f"there is no command {command!r}. {suggest(command, known)}")
     takes_run, flags = command in ("eval", "predict"), arguments[2:]
@@ -107,10 +41,10 @@ def _run(arguments: list[str]) -> int:
         return _apply(command, target, flags)
     if command == "pack":
         return _pack(recipes.package_of(target), flags)
-    return _train(recipes.package_of(target), [*flags, "--plan-only"] if command == "prepare" else flags)
+    return train(recipes.package_of(target), [*flags, "--plan-only"] if command == "prepare" else flags)
 
 
-def _train(package: str, flags: list[str], is_script: bool = False) -> int:
+def train(package: str, flags: list[str], is_script: bool = False) -> int:
     settings = read_command(package, flags)
     # The train.py of one's own recipe need not run as a script.
     runs_as_script = is_script or recipes.is_built_in(package)
@@ -173,7 +107,7 @@ def _rows(parser: ArgumentParser, flags: list[str]) -> int:
     """Prints each row of a step on a line."""
     given, package, training_flags = _about_a_step(parser, flags)
     logs.use_stderr()  # The rows may go into a pipe.
-    return _train(package, [f"--rows-of={given.step}", "--plan-only", *training_flags])
+    return train(package, [f"--rows-of={given.step}", "--plan-only", *training_flags])
 
 
 def _replay(parser: ArgumentParser, flags: list[str]) -> int:
@@ -216,7 +150,7 @@ def _compare(parser: ArgumentParser, flags: list[str]) -> int:
     return 0
 
 
-def _sweep(parser: ArgumentParser, flags: list[str]) -> int:
+def _sweep(parser: ArgumentParser, flags: list[str], main: Callable[[], NoReturn]) -> int:
     """Trains a run for each combination of some settings' values, one on each GPU or core, and ranks them."""
     from common.cli.sweep import sweep  # Its reports import NumPy.
 

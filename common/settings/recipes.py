@@ -3,7 +3,6 @@
 import importlib.util
 import keyword
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -15,6 +14,10 @@ from typing import Any
 from common.files.digest import digest_code
 from common.runtime.atomic import filled_whole
 from common.runtime.errors import InputError, suggest
+from common.runtime.recipe_names import built_in_names as built_in_names
+from common.runtime.recipe_names import folder_of as folder_of
+from common.runtime.recipe_names import names as names
+from common.runtime.recipe_names import own_names
 from common.runtime.runs import CHECKPOINTS, MODEL_RECORD, RUN_RECORD, model_folder, read_record
 from common.settings.machine import EvalSettings, PackSettings, PredictSettings
 from common.settings.shared import Settings
@@ -57,17 +60,12 @@ def short_name(package: str) -> str:
     return package.rpartition(".")[2]
 
 
-def names() -> list[str]:
-    """The built-in recipes, and then those in the working folder."""
-    return list(dict.fromkeys([*built_in_names(), *_own()]))
-
-
 def package_of(name: str) -> str:
     """A recipe's package. The user's own becomes importable, also in the ranks started from here."""
     name = name.removeprefix("./").removesuffix("/")
     if name in built_in_names():
         return f"recipes.{name}"
-    if name not in _own():
+    if name not in own_names():
         raise InputError(f"there is no recipe {name!r}, built in or in this folder. {suggest(name, names())}")
     _import_from_here()
     _refuse_taken(name)
@@ -168,23 +166,3 @@ def _refuse_taken(name: str) -> None:
     spec = importlib.util.find_spec(name)
     if spec and not (spec.origin and Path(spec.origin).resolve().parent == Path(name).resolve()):
         raise InputError(f"Python has a module named {name} already, so a recipe needs another name")
-
-
-def folder_of(package: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    assert spec and spec.origin
-    return Path(spec.origin).parent
-
-
-def built_in_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules([str(folder_of("recipes"))]) if module.ispkg)
-
-
-def _own() -> list[str]:
-    files = ("__init__.py", "config.py", "train.py")
-    # Unlike Path's, this isfile passes over a folder that can't be entered.
-    return sorted(
-        folder.name
-        for folder in Path().glob("*/")
-        if "." not in folder.name and all(os.path.isfile(folder / file) for file in files)  # noqa: PTH113
-    )

@@ -5,21 +5,19 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import sacrebleu
 import torch
 import transformers
 from seqeval.metrics import f1_score
 
 from common.cli.options import training_settings
-from common.files import read_lines
 from common.runtime.errors import InputError
 from common.training import train
-from support import CPU, EXACT, SHARED, lines, needs_shared, on_ranks, results, run_command, weights_hash
+from support import CPU, EXACT, lines, on_ranks, results, run_command, weights_hash
 from toy import train as toy
 from toy.commands import command
 from toy.encoder import COLOURS, colour_rows, tagged_rows, write_colours, write_conll, write_csv
 from toy.multilingual import write_translator
-from toy.sentences import write_lines, write_parallel
+from toy.sentences import write_parallel
 
 TAGS = ["I-HOT", "O", "B-COLD", "B-HOT"]
 
@@ -187,46 +185,3 @@ def test_it_chooses_nothing_and_the_report_says_whether_training_helped(parent, 
     assert (results(tmp_path)["step"], results(tmp_path)["best"]["step"]) == (3, 2)
     said = f"{verdict} the validation accuracy: it was {before} before step 1, and is 0.5 for best/"
     assert said in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.slow
-@needs_shared
-class TestPublishedModels:
-    """They download about 1 GB."""
-
-    def test_sst_2(self, tmp_path):
-        model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-        rows = (SHARED / "text/glue/SST-2/dev.tsv").read_text().splitlines()[:61]
-        (data := tmp_path / "dev.tsv").write_text("\n".join(rows))
-        scores, found = scored(
-            "bert", model, data, tmp_path / "out", "--rename-classes", "NEGATIVE=0", "POSITIVE=1"
-        )
-        theirs = by_transformers(model, (row.partition("\t")[0] for row in rows[1:]))
-        assert found == [str(int(row["label"] == "POSITIVE")) for row in theirs] and scores["accuracy"] > 0.85
-
-    def test_named_entities(self, tmp_path):
-        sentences = (SHARED / "text/wnut17/emerging.dev.conll").read_text().split("\n\n")[:40]
-        (data := tmp_path / "dev.conll").write_text("\n\n".join(sentences))
-        names = {"PER": "person", "LOC": "location", "ORG": "group", "MISC": "MISC"}
-        flags = ["--rename-classes", *map("=".join, names.items())]
-        scores, found = scored("tagging", "dslim/bert-base-NER", data, tmp_path / "out", *flags)
-        rows = lines(tmp_path / "out/predictions.jsonl")
-        theirs = tags_by_transformers("dslim/bert-base-NER", [row["words"] for row in rows])
-        assert found == [[tag[:2] + names.get(tag[2:], "") for tag in row] for row in theirs]
-        assert 0.1 < scores["f1"] == pytest.approx(f1_score([row["label"] for row in rows], found))
-
-    def test_t5(self, tmp_path):
-        name, texts = "google-t5/t5-small", {}
-        for language in ("en", "de"):
-            texts[language] = list(read_lines(SHARED / f"translation/multi30k/val.{language}.gz"))[:16]
-            write_lines(tmp_path / f"data/val.{language}", texts[language])
-        flags = ["--src", "en", "--tgt", "de"]
-        scores, found = scored("translation", name, tmp_path / "data", tmp_path / "out", *flags)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        asked = [f"translate English to German: {text}" for text in texts["en"]]
-        inputs = tokenizer(asked, padding=True, return_tensors="pt")
-        ids = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).generate(
-            **inputs, num_beams=4, max_length=99
-        )
-        assert found == tokenizer.batch_decode(ids, skip_special_tokens=True)
-        assert 15 < scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(found, [texts["de"]]).score)

@@ -165,3 +165,9 @@ def test_help_describes_every_flag_with_the_data_first_and_clusters_last(recipe,
 def test_a_home_folder_in_a_file_is_expanded(tmp_path):
     (tmp_path / "a.toml").write_text('data = "~/glue"')
     assert settings("--config", tmp_path / "a.toml").data == Path.home() / "glue"
+
+
+def test_the_list_of_commands_imports_no_library():
+    output = run(sys.executable, "-X", "importtime", "-m", "common.cli", "--help", cold=True)
+    assert "common.cli.entry" in output and "Recipes: bert" in output
+    assert not any(f" {name}\n" in output for name in ("numpy", "msgspec", "common.cli.commands"))

@@ -3,7 +3,7 @@
 import importlib
 from unittest.mock import patch
 
-from common.cli import commands
+from common.cli import commands, main
 from common.cli.rank import call
 from common.runtime.errors import Stopped
 from support import CPU
@@ -17,7 +17,7 @@ def command(*words, world=CPU):
 
     with patch.object(commands, "start", start):
         try:
-            commands._run(list(map(str, words)))
+            commands.run(list(map(str, words)), main)
         except Stopped:
             return False
     return True
