@@ -25,6 +25,7 @@ from ..data import Loader, MicroBatch, Plan, environment, make_loader
 from ..runtime.errors import InputError, UsageError
 from ..world import DistributedWorld, World
 from . import trial
+from .guards import Guard
 from .run import Progress, Run, _differences
 from .step import Step
 
@@ -67,7 +68,8 @@ class HostedRun(Run):
                     yield next(steps)
 
     def _resume(self, folder: Path) -> None:
-        """Only a trial gives it a folder, and even there the checkpoints are the host's."""
+        """Only a trial gives it a folder. Even there, the checkpoints and the schedule are the host's."""
+        self._guard = Guard(self.replica, None, {})
 
     def _writes(self) -> bool:
         return False
