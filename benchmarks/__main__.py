@@ -16,6 +16,8 @@ NAMES = (
     "serving",
     "translation",
     "speech",
+    "lm",
+    "lm_memory",
     "images",
     "store",
     "loop",

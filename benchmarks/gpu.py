@@ -33,12 +33,13 @@ TESTS = {
     "adapters": ["tests/adapters/test_adapters.py", "-m", "gpu"],
     "graph-tests": ["tests/gpu/test_graphs.py", "tests/gpu/test_plain_machines.py"],
     "recipes": ["tests/gpu/test_recipes_on_gpus.py"],
+    "lm-tests": ["tests/lm/test_lm_runs.py", "-m", "gpu"],
     "launchers": ["tests/training/test_cuda_launchers.py"],
     "nvjpeg": ["tests/imagenet/test_image_decoding.py", "-k", "on_the_device"],
     "shard-tests": ["tests/sharding/test_cuda_sharding.py"],
     "inductor": ["tests/training/test_cuda_inductor.py"],
 }
-_ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "quick", "compile")
+_ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "lm", "quick", "compile")
 _ON_ALL_CARDS = ("graphs", "exact", "scaling", "shard")
 PARTS = (*TESTS, *_ON_ONE_CARD, *_ON_ALL_CARDS)
 

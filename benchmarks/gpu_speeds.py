@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import bert, quick, resnet, sharding, speech, stand_ins, translation
+from benchmarks import bert, lm, quick, resnet, sharding, speech, stand_ins, translation
 from benchmarks.timed_run import settings_of
 from benchmarks.turns import Length, compare
 from common.cli.options import read_command
@@ -126,6 +126,39 @@ def speech_part(work: Workloads) -> Iterator[Figure]:
     yield from figures(rates, "frames", {"ours": "3"})
 
 
+def lm_part(work: Workloads) -> Iterator[Figure]:
+    """Fine-tuning beside TRL, where that is installed, and the steps of the `gpt2` preset."""
+    sizes = {"hidden_size": 72, "num_hidden_layers": 1, "intermediate_size": 72} if work.small else {}
+    model = stand_ins.write_decoder(work.folder / "decoder", **sizes)
+    chats = stand_ins.write_chats(work.folder / "chats.jsonl", 100 if work.small else 7000)
+    flags = [*work.device, "--model", model, "--data", chats, "--global-batch", 2 if work.small else 32]
+    rates = lm.race(flags, work.length(Length(30, 30, 2)))
+    yield from figures(rates, "real tokens", {"ours": "1.3, and level with packing"})
+
+    documents = stand_ins.write_documents(work.folder / "documents.jsonl", 20 if work.small else 5000)
+    flags = [
+        *work.device,
+        "--preset",
+        "gpt2",
+        "--data",
+        documents,
+        "--tokenizer",
+        model,
+        "--micro-batches",
+        2,
+    ]
+    flags += (
+        ["--layers", 1, "--width", 24, "--max-length", 32, "--global-batch", 4]
+        if work.small
+        else ["--global-batch", 16]
+    )
+    options = {f"gpt2 {more}": [*flags, *more.split()] for more in ("", "--compile", "--compile --exact")}
+    length = settings_of("lm", flags).max_length
+    yield from figures(
+        {name: rate * length for name, rate in race_commands("lm", options, work).items()}, "tokens", {}
+    )
+
+
 def quick_part(work: Workloads) -> Iterator[Figure]:
     data = os.environ.get("SAMESTEP_BENCHMARK_DATA")
     for name, score in quick.scores(Path(data) if data else None, work.device, work.small):
@@ -222,6 +255,7 @@ PARTS = {
     "bert": bert_part,
     "translation": translation_part,
     "speech": speech_part,
+    "lm": lm_part,
     "quick": quick_part,
     "compile": compile_part,
     "graphs": graphs_part,

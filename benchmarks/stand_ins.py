@@ -1,11 +1,13 @@
 """Generated data with the sizes of the real sets, for a machine without a network. It teaches nothing."""
 
+import json
 import string
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import soundfile
+import tokenizers
 import transformers
 from PIL import Image
 
@@ -14,6 +16,9 @@ _PERCENTILES = (0, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99, 100)
 _SST2 = (1, 2, 4, 5, 6, 8, 11, 14, 18, 25, 31, 42, 64)
 _WMT = (1, 10, 13, 16, 18, 21, 24, 27, 31, 38, 42, 48, 50)
 _LJSPEECH = (13, 53, 70, 83, 93, 103, 113, 122, 132, 143, 152, 166, 188)
+# And GSM8K's tokens, with the template's counted to the question.
+_GSM8K_ASKED = (1,)
+_GSM8K_ANSWERED = (1,)
 _LETTERS_A_SECOND, _RATE = 15.2, 22_050
 
 _chance = np.random.default_rng(0)
@@ -44,6 +49,39 @@ def write_encoder(folder: Path, **sizes: Any) -> Path:
     )
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(folder)
     return folder
+
+
+def write_decoder(folder: Path, **sizes: Any) -> Path:
+    """SmolLM2-135M with random weights, and a token for each of the words that `write_chats` uses."""
+    words = ["<end>", "<unknown>", *(f"w{number}" for number in range(49_150))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, words[1]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }}<end> {% endfor %}"
+    template += "{% if add_generation_prompt %}assistant {% endif %}"
+    options: dict[str, Any] = {"eos_token": words[0], "pad_token": words[0], "chat_template": template}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
+    usual = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": len(words)}
+    usual |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**usual | sizes)).save_pretrained(folder)
+    return folder
+
+
+def write_chats(path: Path, count: int) -> Path:
+    words = [f"w{number}" for number in range(49_000)]
+    sides = (_sentences(words, _lengths(lengths, count)) for lengths in (_GSM8K_ASKED, _GSM8K_ANSWERED))
+    chats = (
+        [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        for asked, answered in zip(*sides, strict=True)
+    )
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    return path
+
+
+def write_documents(path: Path, count: int) -> Path:
+    """Of 50 to 1,500 words, with the words of `write_decoder`."""
+    texts = _sentences([f"w{number}" for number in range(49_000)], _chance.integers(50, 1500, count).tolist())
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
 
 
 def write_reviews(path: Path, count: int) -> Path:

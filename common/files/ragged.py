@@ -47,6 +47,11 @@ class Ragged:
         """Each row's first dimension."""
         return np.diff(self._offsets)
 
+    @property
+    def values(self) -> NDArray[Any]:
+        """All rows end to end."""
+        return self._values
+
     def lengths_in_pieces(self) -> Iterator[NDArray[np.int64]]:
         """`lengths` in consecutive chunks, for a set too large to hold them all in memory."""
         for first in range(0, len(self), _PIECE_ROWS):

@@ -104,6 +104,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return "".join(_decoded(read_chunks(path), path, encoding))
 
 
+def stream_text(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The same text in pieces, however long its lines are."""
+    return _decoded(read_chunks(path), path, encoding)
+
+
 def split_lines(text: str) -> list[str]:
     """Only a line feed ends a line. str.splitlines would also split at U+2028 and others inside one."""
     return text.removesuffix("\n").split("\n") if text else []

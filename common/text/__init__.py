@@ -12,6 +12,9 @@ words        How the training data splits text into words.
 vocabulary   A translator's vocabulary, its added characters and its language codes.
 translating  From a raw line to its translation. It is also the script of a translator's export.
 bleu         BLEU and chrF.
+causal       A causal model's packed batches, loss and generation.
+chat         From a chat to tokens, and which of those are the assistant's.
+fused_loss   A cross-entropy that never holds all the logits.
 """
 
 # These imports are the public names, which docs/api.md lists.
@@ -29,7 +32,7 @@ from common.text.corpus import (
     write_sets,
 )
 from common.text.cpu_dropout import use_cpu_dropout
-from common.text.demos import bilingual_sentences, shop_messages, travel_notes
+from common.text.demos import bilingual_sentences, language_lessons, shop_messages, travel_notes
 from common.text.encoder import (
     Encoder,
     digest_tokenizer,
@@ -39,6 +42,7 @@ from common.text.encoder import (
     save_tokenizer,
 )
 from common.text.export import made_up_texts, prepare_export
+from common.text.fused_loss import fused_cross_entropy
 from common.text.inputs import predict_sources, predict_texts
 from common.text.labels import LabelCensus, Labels, lone_label
 from common.text.model import TextModel

@@ -130,6 +130,22 @@ def bilingual_sentences(cache_dir: Path | None) -> Path:
     return cached(cache_dir, "translation-demo", digest_source(__name__), _write_sentences)
 
 
+def language_lessons(cache_dir: Path | None, as_chats: bool) -> Path:
+    """Returns a table of English sentences with their German: as short documents, or as requests."""
+    folder = cached(cache_dir, "lm-demo", digest_source(__name__), _write_lessons)
+    return folder / ("requests.jsonl" if as_chats else "lessons.jsonl")
+
+
+def _write_lessons(folder: Path) -> None:
+    generator = random.Random(0)
+    pairs = [_sentence(generator) for _ in range(3000)]
+    write_json_lines(
+        folder / "lessons.jsonl", [{"text": f"{english}\n{german}"} for english, german in pairs]
+    )
+    requests = [{"prompt": f"In German: {english}", "completion": german} for english, german in pairs[:160]]
+    write_json_lines(folder / "requests.jsonl", requests)
+
+
 def _write_messages(folder: Path) -> None:
     settings = list(product(_THINGS, _FRAMES))
     rows: dict[str, list[tuple[str, str]]] = {"train": [], "dev": []}

@@ -1,6 +1,6 @@
 """Flags with which each recipe trains a tiny model on tiny data."""
 
-from toy import voices
+from toy import language, voices
 from toy.encoder import write_colours, write_encoder, write_tagged
 from toy.photos import write_photo_set
 from toy.sentences import write_parallel
@@ -9,6 +9,8 @@ CASES = [
     "bert",
     "bert --no-pack",
     "imagenet",
+    "lm",
+    "lm --max-length 128",
     "mnist",
     "tacotron2",
     "tacotron2 --decoder durations",
@@ -26,6 +28,12 @@ def tiny(case, folder):
         flags += ["--data", write_colours(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
     if recipe == "tagging":
         flags += ["--data", write_tagged(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
+    if recipe == "lm":  # With a length, the case is that of chats.
+        flags += [
+            "--data",
+            (language.write_chats if flags else language.write_documents)(data),
+            *language.SMALL,
+        ]
     if recipe == "imagenet":
         flags += ["--data", write_photo_set(data), "--model", "shufflenet_v2_x0_5", "--image-size", 32]
         flags += ["--phases", "--mixup", 0.2, "--cutmix", 1]

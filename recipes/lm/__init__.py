@@ -1,0 +1,1 @@
+"""Causal language models: pretraining on text, and fine-tuning on chats."""
