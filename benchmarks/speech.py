@@ -1,4 +1,4 @@
-"""Real mel frames a second, beside the usual arrangement. The laptop preset on LJSpeech's clips.
+"""Real mel frames a second, beside the usual arrangement. A small Tacotron 2 on LJSpeech's clips.
 
 That is random batches padded to the longest, mels computed on every load, and a plain decoder loop. All
 have the same model, rows a step and optimiser.
@@ -24,6 +24,10 @@ from recipes.tacotron2.data import load_corpus
 from recipes.tacotron2.model import Tacotron2
 from recipes.tacotron2.model.voice import Batch, collate
 from recipes.tacotron2.train import objective
+
+SMALL = ["--preset", "paper", "--encoder-width", 128, "--attention-width", 64, "--location-filters", 16]
+SMALL += ["--prenet-width", 64, "--decoder-width", 256, "--postnet-width", 64, "--frames-per-step", 4]
+SMALL += ["--dropout", 0.1, "--mel-loss", "l1", "--guided-attention", 1, "--global-batch", 16]
 
 
 def race(flags: Sequence[object], options: Sequence[str], length: Length) -> dict[str, float]:
@@ -69,4 +73,4 @@ def race(flags: Sequence[object], options: Sequence[str], length: Length) -> dic
 
 
 def main(data: Path) -> None:
-    race(["--preset", "laptop", "--data", data / "tts/ljspeech-85", "--device", "cpu"], [""], Length(1, 10))
+    race([*SMALL, "--data", data / "tts/ljspeech-85", "--device", "cpu"], [""], Length(1, 10))

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _ROUNDS, _MOMENTUM = 60, 0.99
 _MOST_MISFIT = 0.7
+_AUTHORS = "https://github.com/jik876/hifi-gan"
 _HINT = (
     "--vocoder takes a HiFi-GAN generator's file, or a folder or hub name of one of transformers' HiFi-GANs"
 )
@@ -62,6 +64,18 @@ class Vocoder:
             self._check(mel, samples)
             self._is_checked = True
         return samples
+
+    @property
+    def advice(self) -> str:
+        """Where to get a vocoder for these mels."""
+        if self.audio != replace(Audio(), trim_db=self.audio.trim_db):
+            return (
+                f"This voice has other mels than the published HiFi-GANs, and {_AUTHORS} trains one for them."
+            )
+        return (
+            f"Download the folder LJ_V2 from the link at {_AUTHORS}#pretrained-model, and give --vocoder"
+            " LJ_V2/generator_v2. UNIVERSAL_V1 there is slower, and made for any voice."
+        )
 
     def _check(self, mel: Floats, samples: Floats) -> None:
         if (misfit := np.abs(log_mel(samples, self.audio)[: len(mel)] - mel).mean()) < _MOST_MISFIT:

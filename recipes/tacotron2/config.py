@@ -109,15 +109,17 @@ class Config(Vocoding, Layout, Audio, Splitting, ListReading, Settings):
             )
         if self.language != Config.language and self.text != "phonemes":
             raise InputError(f"--language is for --text phonemes, and --text is {self.text}")
-        if self.decoder == "durations":
-            for name in _OF_ATTENTION:
-                if getattr(self, name) != getattr(Config, name):
-                    raise InputError(
-                        f"{flag(name)} is for the attention decoder, and this preset or a flag sets it."
-                        " For --decoder durations, start from --preset quick."
-                    )
-        if self.holdout and self.val_list:
-            raise InputError("give --holdout or --val-list, not both")
+        if self.asking_flag and self.val_list:
+            raise InputError(f"give {self.asking_flag} or --val-list, not both")
+
+    def check_decoder(self) -> None:
+        """Not in `check`, which comes before a stored run is found: its preset may have had attention."""
+        for name in _OF_ATTENTION if self.decoder == "durations" else ():
+            if getattr(self, name) != getattr(Config, name):
+                raise InputError(
+                    f"{flag(name)} is for the attention decoder, but --decoder is durations. On a CPU, start"
+                    " from --preset guided for attention, and from quick or laptop for durations."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,39 +184,37 @@ def paper() -> Config:
     )
 
 
-def laptop() -> Config:
-    """A small model that takes four frames a step, with guided attention, for a CPU."""
-    return Config(
-        encoder_width=128,
-        attention_width=64,
-        location_filters=16,
-        prenet_width=64,
-        decoder_width=256,
-        postnet_width=64,
-        frames_per_step=4,
+def aligned() -> Config:
+    """The paper's encoder and decoder, with what makes `guided` align at once and speak without blur."""
+    return replace(
+        paper(),
+        text="phonemes",
+        postnet="text",
+        postnet_width=256,
+        frames_per_step=3,
         dropout=0.1,
         mel_loss="l1",
-        guided_attention=1.0,
-        lr=3e-3,
-        warmup=0.05,
-        epochs=20,
-        global_batch=16,
-        group_by_length=True,
-        eval_every=250,
+        guide="alignment",
+        guided_attention=0.3,
+        max_steps=50_000,
+        metric="distance",
     )
 
 
 def guided() -> Config:
     """The attention decoder at its best on a CPU: phonemes, a true alignment, and a post-net on the text."""
-    return replace(
-        laptop(),
+    return Config(
         text="phonemes",
+        encoder_width=128,
         attention_width=32,
+        location_filters=16,
         prenet_width=32,
         decoder_width=128,
         postnet="text",
         postnet_width=128,
         frames_per_step=3,
+        dropout=0.1,
+        mel_loss="l1",
         guide="alignment",
         guided_attention=0.3,
         optimizer="muon",
@@ -223,9 +223,10 @@ def guided() -> Config:
         weight_decay=0.05,
         betas=(0.9, 0.98),
         warmup=0.02,
-        epochs=None,
         max_steps=2000,
         global_batch=12,
+        group_by_length=True,
+        eval_every=250,
         metric="distance",
     )
 
@@ -252,6 +253,11 @@ def quick() -> Config:
     )
 
 
+def laptop() -> Config:
+    """quick's model on letters, so it needs no espeak-ng. Its encoder must also learn to pronounce them."""
+    return replace(quick(), text="english", encoder_width=192, dropout=0.2, max_steps=1500, eval_every=500)
+
+
 def large() -> Config:
     """quick's model at a GPU's size, for a corpus of many hours."""
     return replace(
@@ -267,7 +273,7 @@ def large() -> Config:
 
 
 RECIPE = Recipe(
-    {preset.__name__: preset for preset in (paper, laptop, guided, quick, large)},
+    {preset.__name__: preset for preset in (paper, aligned, guided, quick, laptop, large)},
     "paper",
     EvalConfig,
     PredictConfig,

@@ -85,10 +85,10 @@ def load_corpus(config: Config, parent: Card | None = None) -> tuple[Card, Speec
         if all(theirs) and theirs.isdisjoint(speakers):
             account.note(f"{val_list[0].name}: left out, since none of its speakers is trained on", True)
             val_list = []
-    if val_list and config.holdout:
-        raise InputError(f"--holdout makes a validation set, but {val_list[0]} is one already")
+    if val_list and config.asking_flag:
+        raise InputError(f"{config.asking_flag} makes a validation set, but {val_list[0]} is one already")
     val = clips_of(read_recordings(val_list, config, config.cache_dir)) if val_list else None
-    if not val and (config.holdout or len(train) > len(speakers)):
+    if not val and (config.asking_flag or len(train) > len(speakers)):
         strata = np.fromiter((speakers[each.speaker] for each, _, _ in train), int)
         held = hold_out(train.ids(), config, strata, usual=0.05, most=100)
         train, val = train.where(~held), train.where(held)

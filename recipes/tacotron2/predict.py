@@ -106,6 +106,8 @@ class _Speaker:
             raise InputError("--pace needs a model with --decoder durations: attention finds its own pace")
         self._card, self._config = model.card, config
         self._vocoder = Vocoder(config, model.card.audio, world.device, config.check_vocoder)
+        if not config.vocoder:
+            log.info("without --vocoder, Griffin-Lim makes a metallic sound. %s", self._vocoder.advice)
         speak = partial(type(model).speak, max_seconds=config.max_seconds, pace=config.pace)
         self._predict = partial(predict_rows, model, speak, machine=config, world=world, collate=collate)
 

@@ -51,6 +51,7 @@ def objective(voice: Voice, guidance: float = 0.0) -> Objective:
 
 def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     """Every rank runs this from top to bottom, and none needs to know which rank it is."""
+    config.check_decoder()
     metric = choose_metric(config.metric, "loss", METRICS[config.decoder])
     parent = Card.load(kept) if (kept := kept_preprocessing(config, world)) else None
     card, speech, val = load_corpus(config, parent)

@@ -13,12 +13,13 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
-from common.runtime.errors import InputError, Planned
+from common.runtime.errors import InputError, Planned, RunFailed
 from common.serving import export, load
 from common.speech.audio import log_mel, read_sound, trimmed
 from common.speech.judge import distance
 from common.speech.text import phonemes_of
-from recipes.tacotron2.config import EvalConfig, PredictConfig
+from recipes.tacotron2.config import RECIPE, EvalConfig, PredictConfig, guided
+from recipes.tacotron2.exported import _Graph
 from recipes.tacotron2.model.voice import Card
 from recipes.tacotron2.predict import evaluate, predict
 from support import (
@@ -30,12 +31,13 @@ from support import (
     on_ranks,
     results,
     run,
+    run_command,
     samestep,
     train_recipe,
     weights_hash,
 )
 from toy.encoder import write_encoder
-from toy.voices import AUDIO, SMALL, SMALL_QUICK, tones, write_generator, write_voices, write_whisper
+from toy.voices import AUDIO, GUIDED, SMALL, SMALL_QUICK, tones, write_generator, write_voices, write_whisper
 
 pytestmark = pytest.mark.xdist_group("speech-runs")
 
@@ -304,9 +306,6 @@ def test_a_voice_of_phonemes_shows_them_and_reads_new_text_in_its_language(data,
     assert spoken(run, tmp_path, f"{text}|bo")[0]["seconds"] > 0 and "not in the alphabet" not in caplog.text
 
 
-GUIDED = [*SMALL, "--preset", "guided", "--text", "plain", "--blocks", 1]
-
-
 @pytest.mark.parametrize("model", [SMALL, GUIDED, SMALL_QUICK], ids=["attention", "guided", "durations"])
 @pytest.mark.slow
 def test_exact_by_frame_budget_on_any_ranks_and_across_a_resume(model, data, tmp_path):
@@ -328,20 +327,20 @@ def test_bf16_gives_nearly_the_same_loss(model, data, tmp_path):
 
 @pytest.fixture(scope="module")
 def exported(quick, tmp_path_factory):
-    """The export's folder, and the samples that the run gives for a text."""
+    """The export's folder, and the samples that the run gives for a text, with a pause after them."""
     folder = tmp_path_factory.mktemp("export")
     vocoder = str(write_generator(folder))
     samestep(
         "export", quick, "--to", "onnx", "--vocoder", vocoder, "--no-check-vocoder", "--out", folder / "out"
     )
     speak = partial(load, quick, speaker="bo", vocoder=vocoder, check_vocoder=False)
-    return folder / "out", lambda text, pace=1.0: speak(pace=pace)([text])[0]["prediction"]
+    return folder / "out", lambda text, pace: np.pad(speak(pace=pace)([text])[0]["prediction"], (0, 2400))
 
 
 def test_the_exports_script_gives_the_runs_sound(exported, tmp_path):
     folder, expected = exported
-    run(sys.executable, folder / "predict.py", "Ebd  ac", tmp_path / "a.wav", "bo")
-    np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], expected("Ebd  ac"), atol=1e-3)
+    run(sys.executable, folder / "predict.py", "Ebd  ac", tmp_path / "a.wav", "bo", "--pace", 2)
+    np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], expected("Ebd  ac", 2.0), atol=1e-3)
 
 
 def test_piper_plays_the_export_with_its_speakers_and_at_its_pace(exported, tmp_path):
@@ -353,11 +352,42 @@ def test_piper_plays_the_export_with_its_speakers_and_at_its_pace(exported, tmp_
     np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], expected("Ebd ac", 0.5), atol=1e-3)
 
 
+@pytest.mark.slow
+def test_an_export_that_ignores_the_speaker_is_not_written(quick, tmp_path, monkeypatch):
+    forward = _Graph.forward
+    monkeypatch.setattr(_Graph, "forward", lambda graph, a, b, c, sid: forward(graph, a, b, c, sid * 0))
+    with pytest.raises(RunFailed, match="sound differs from the run's"):
+        export(quick, "piper", tmp_path / "out", vocoder=str(write_generator(tmp_path)), check_vocoder=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_laptop_needs_no_espeak_and_predict_says_where_to_get_a_vocoder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("PATH", "")
+    flags = ["--preset", "laptop", "--data", write_voices(tmp_path / "data", 6), "--max-steps", 1]
+    train_recipe("tacotron2", [*flags, "--out", tmp_path / "run"])
+    with caplog.at_level("INFO", "recipes"):
+        spoken(tmp_path / "run", tmp_path, "A bad cab.")
+    assert "hifi-gan#pretrained-model, and give --vocoder LJ_V2/generator_v2" in caplog.text
+
+
+def test_attentions_flags_are_refused_with_durations_but_not_for_a_run_that_began_with_them(
+    data, tmp_path, monkeypatch
+):
+    flags = ["--preset", "laptop", "--data", data, "--frames-per-step", 2, "--max-steps", 2]
+    with monkeypatch.context() as earlier:
+        earlier.setitem(RECIPE.presets, "laptop", lambda: replace(guided(), text="plain", blocks=1))
+        assert not run_command("tacotron2", [*flags, "--out", tmp_path / "old", "--stop-at", 1])
+    assert run_command("tacotron2", [*flags, "--out", tmp_path / "old"])
+    assert Card.load(tmp_path / "old/final").layout.decoder == "attention"
+    with pytest.raises(InputError, match="--frames-per-step is for the attention decoder"):
+        run_command("tacotron2", [*flags, "--out", tmp_path / "new"])
+
+
 def test_what_cannot_be_exported_is_named(trained, quick, tmp_path):
     vocoder = str(write_generator(tmp_path))
     for folder, options, message in [
         (trained, {"vocoder": vocoder}, "this one has attention"),
-        (quick, {}, "needs a --vocoder"),
+        (quick, {}, "needs a --vocoder.*other mels than the published"),
         (quick, {"vocoder": vocoder}, "dB off the mels"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -10,9 +10,11 @@ from recipes.tacotron2.config import Audio
 
 AUDIO = Audio(sample_rate=8000, fft=256, hop=128, bands=16, highest_hz=4000)
 _AUDIO_FLAGS = ["--sample-rate", 8000, "--fft", 256, "--hop", 128, "--bands", 16, "--highest-hz", 4000]
-SMALL = ["--preset", "laptop", *_AUDIO_FLAGS, "--encoder-width", 16, "--attention-width", 16]
-SMALL += ["--location-filters", 4, "--prenet-width", 16, "--decoder-width", 32, "--postnet-width", 8]
-SMALL += ["--frames-per-step", 2]
+_SIZES = [*_AUDIO_FLAGS, "--encoder-width", 16, "--attention-width", 16, "--location-filters", 4]
+_SIZES += ["--prenet-width", 16, "--decoder-width", 32, "--postnet-width", 8, "--frames-per-step", 2]
+SMALL = ["--preset", "laptop", *_SIZES, "--decoder", "attention", "--guided-attention", 1, "--mel-loss", "l1"]
+SMALL += ["--optimizer", "adamw", "--dropout", 0.1, "--metric", "loss"]
+GUIDED = ["--preset", "guided", *_SIZES, "--text", "plain", "--blocks", 1]
 SMALL_QUICK = ["--preset", "quick", *_AUDIO_FLAGS, "--encoder-width", 16, "--decoder-width", 16]
 SMALL_QUICK += ["--blocks", 1, "--text", "plain"]
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from common.runtime import InputError, RunFailed
 from common.serving.onnx import exported
 from common.speech import Vocoding
 from common.speech.vocoder import Vocoder
 from recipes.tacotron2.model import DurationModel, load_voice
-from recipes.tacotron2.model.voice import END, FIRST_LETTER, Card, collate
+from recipes.tacotron2.model.voice import END, FIRST_LETTER, PAUSE_SECONDS, Card, collate
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,13 @@ class _Graph(nn.Module):
     def __init__(self, model: DurationModel, generator: nn.Module, scale: float) -> None:
         super().__init__()
         self.model, self.generator, self.scale = model, generator, scale
+        # Piper joins sentences as they are, and our recordings have lost the silence at their ends.
+        self.pause = round(PAUSE_SECONDS * model.card.audio.sample_rate)
 
     def forward(self, letters: Tensor, lengths: Tensor, scales: Tensor, sid: Tensor | None = None) -> Tensor:
         """Piper's inputs, for one text. The second scale is the length's, and the others are for noise."""
         mels, _ = self.model.generate(letters, letters.new_zeros(1) if sid is None else sid, 1 / scales[1])
-        return self.generator(mels / self.scale)[:, None]
+        return functional.pad(self.generator(mels / self.scale), (0, self.pause))[:, None]
 
 
 def to_piper(folder: Path, out: Path, **options: Any) -> None:
@@ -43,11 +46,14 @@ def to_onnx(folder: Path, out: Path, **options: Any) -> None:
 def _write(folder: Path, path: Path, check_vocoder: bool = True, **vocoding: Any) -> None:
     model = load_voice(folder).eval()
     if not isinstance(model, DurationModel):
-        raise InputError("only a model with --decoder durations can be exported, and this one has attention")
+        raise InputError(
+            "only a model with --decoder durations can be exported, and this one has attention."
+            " The presets quick, laptop and large have durations."
+        )
     card = model.card
     vocoder = Vocoder(Vocoding(**vocoding), card.audio, torch.device("cpu"), check_vocoder)
     if not vocoder.generator:
-        raise InputError("an export needs a --vocoder, since Griffin-Lim is no network")
+        raise InputError(f"an export needs a --vocoder, since Griffin-Lim is no network. {vocoder.advice}")
     path.with_name(f"{path.name}.json").write_text(json.dumps(_piper_config(card), indent=2))
 
     # Texts of several lengths, by the last speaker and the first, at two paces.
@@ -66,9 +72,13 @@ def _write(folder: Path, path: Path, check_vocoder: bool = True, **vocoding: Any
         found = [
             session.run(None, {name: value.numpy() for name, value in given.items()})[0] for given, _ in tries
         ]
-    for samples, (_, expected) in zip(found, tries, strict=True):
+    for samples, (_, sound) in zip(found, tries, strict=True):
+        expected = np.pad(sound, (0, graph.pause))
         # Not the largest error, since a pitch may round to its other side in a frame or two.
-        if samples.size != expected.size or not np.quantile(abs(samples.ravel() - expected), 0.9) < 1e-3:
+        if (
+            samples.size != expected.size
+            or (~(abs(samples.ravel() - expected) < 1e-3)).sum() > len(sound) / 10
+        ):
             raise RunFailed("the export's sound differs from the run's, so nothing is written")
     log.info("in %d texts, ONNX Runtime's sound is the run's", len(tries))
 

@@ -1,12 +1,13 @@
 """Speaks a sentence, with only onnxruntime and NumPy. A voice of phonemes also needs espeak-ng.
 
 ```sh
-python predict.py "Good morning." morning.wav [SPEAKER]
+python predict.py "Good morning." morning.wav [SPEAKER] [--pace 1.2]
 ```
 
 A voice of letters needs its numbers written out. Piper plays `model.onnx` too.
 """
 
+import argparse
 import json
 import re
 import subprocess
@@ -27,7 +28,9 @@ def phonemes(words: str, language: str) -> str:
     return " ".join(re.sub(r"\([\w-]+\)", "", ipa).split())
 
 
-def speak(text: str, output: str, speaker: str = "") -> None:
+def speak(text: str, output: str, speaker: str = "", pace: float = 1.0) -> None:
+    if not 0.25 <= pace <= 4:
+        sys.exit("the pace must lie between 0.25 and 4")
     config = json.loads(MODEL.with_suffix(".onnx.json").read_bytes())
     ids, speakers = config["phoneme_id_map"], config["speaker_id_map"]
     if config["phoneme_type"] == "espeak":  # espeak-ng would drop the punctuation.
@@ -38,7 +41,7 @@ def speak(text: str, output: str, speaker: str = "") -> None:
     if unknown := [sign for sign in symbols if sign.isalnum() and sign not in ids]:
         sys.exit(f"the voice can't say {unknown[0]!r} in {symbols!r}")
     letters = [number for sign in symbols if sign != "$" for number in ids.get(sign, [])] + ids["$"]
-    inputs = {"input": [letters], "input_lengths": [len(letters)], "scales": np.array([0, 1, 0], "f4")}
+    inputs = {"input": [letters], "input_lengths": [len(letters)], "scales": np.array([0, 1 / pace, 0], "f4")}
     if config["num_speakers"] > 1:
         inputs["sid"] = [speakers[speaker] if speaker in speakers else sys.exit(f"name one of {[*speakers]}")]
     samples = onnxruntime.InferenceSession(MODEL).run(None, inputs)[0]
@@ -48,4 +51,9 @@ def speak(text: str, output: str, speaker: str = "") -> None:
 
 
 if __name__ == "__main__":
-    speak(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("text")
+    parser.add_argument("output")
+    parser.add_argument("speaker", nargs="?", default="")
+    parser.add_argument("--pace", type=float, default=1.0)
+    speak(**vars(parser.parse_args()))

@@ -24,7 +24,9 @@ PAD, END, FIRST_LETTER = 0, 1, 2
 # Speech has about these log-mels. The layers learn faster on values near 0 and 1.
 CENTRE, SPREAD = -5.0, 2.5
 
-_PAUSE_SECONDS = 0.3
+PAUSE_SECONDS = 0.3
+"""Between sentences."""
+
 _FREE_TO_CHANGE = ("dropout", "trim_db", "guide")
 _LETTERS, _SPEAKERS = "encoder.embedding.weight", "speakers.weight"
 
@@ -131,7 +133,7 @@ class Card(ModelCard):
 
     def with_pauses(self, sentences: Sequence[Utterance]) -> list[Floats]:
         """The mels of a text's sentences, each but the last with a pause after it."""
-        frames = round(_PAUSE_SECONDS * self.audio.frames_per_second)
+        frames = round(PAUSE_SECONDS * self.audio.frames_per_second)
         pause = np.full((frames, self.audio.bands), np.log(FLOOR), np.float32)
         return [np.concatenate([sentence.mel, pause]) for sentence in sentences[:-1]] + [sentences[-1].mel]
 
