@@ -21,7 +21,7 @@ from common.settings import (
     changed_default,
     flag,
 )
-from common.speech import Audio, TextMode, Vocoding
+from common.speech import Audio, PhonemeRule, TextMode, Vocoding
 
 T = TypeVar("T")
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
@@ -81,6 +81,8 @@ class Config(Vocoding, Layout, Audio, Splitting, ListReading, Settings):
     espeak-ng pronounce the texts. ipa is for texts that are phonemes already."""
     language: str = "en-us"
     """With --text phonemes: one of the languages that `espeak-ng --voices` lists."""
+    phoneme_rule: PhonemeRule = changed_default("clauses", was="pieces")
+    """How much of a text espeak-ng gets at a time. `pieces` keeps the phonemes and alphabet of older runs."""
     check_text: bool = changed_default(True, was=False)
     """Refuse transcripts that would be misread: in another language, with letters outside the alphabet, too
     long for their recording, or unlike another row's for the same recording."""

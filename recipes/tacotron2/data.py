@@ -71,7 +71,7 @@ def load_corpus(config: Config, parent: Card | None = None) -> tuple[Card, Speec
     """The model's card, the training set, and the validation set if there is one. A fork has a `parent`."""
     splits = find_corpus(config.data or demo_folder(config.cache_dir), config)
     val_list = [config.val_list] if config.val_list else splits.only("val") if splits.val else []
-    audio, spelling = part_of(config, Audio), Spelling(config.text, config.language)
+    audio, spelling = part_of(config, Audio), Spelling(config.text, config.language, config.phoneme_rule)
 
     def clips_of(listed: Iterable[Recording], check_text: bool = False) -> Clips:
         return load_clips(listed, audio, spelling, config.cache_dir, config.skip_bad_rows, check_text)
@@ -93,7 +93,7 @@ def load_corpus(config: Config, parent: Card | None = None) -> tuple[Card, Speec
         held = hold_out(train.ids(), config, strata, usual=0.05, most=100)
         train, val = train.where(~held), train.where(held)
 
-    card = _card(train, config, parent)
+    card = _card(train, config, spelling, parent)
     hours = train.frames.sum() / audio.frames_per_second / 3600
     account.note(f"recordings: {len(train)} train ({hours:.2f} h), {len(val or ())} val")
     account.note(f"speakers: {len(speakers)}")
@@ -113,7 +113,7 @@ def _short_enough(clips: Clips, config: Config) -> Clips:
     return clips.where(~too_long)
 
 
-def _card(train: Clips, config: Config, parent: Card | None) -> Card:
+def _card(train: Clips, config: Config, spelling: Spelling, parent: Card | None) -> Card:
     """What the model learns of the training set. Refuses recordings that it couldn't be trained on."""
     frames, lengths = train.frames, train.lengths
     for name, limit in {"--max-tokens": config.max_tokens, "--device-tokens": config.device_tokens}.items():
@@ -129,16 +129,19 @@ def _card(train: Clips, config: Config, parent: Card | None) -> Card:
     letters = {letter for clip in train for letter in clip.symbols} | {" "}
     # A few minutes of speech lack the rarer letters and phonemes, which the first model can say.
     if parent:
-        letters |= set(parent.alphabet)
+        letters |= parent.heard
     elif config.init_from:
         source = Card.load(model_folder(config.init_from))
-        letters |= set(source.alphabet if source.spelling.is_phonetic or config.keep_alphabet else "")
+        letters |= source.heard if source.spelling.is_phonetic or config.keep_alphabet else set()
+    stand_ins = spelling.stand_ins(letters)
     return Card(
         audio=part_of(config, Audio),
         layout=part_of(config, Layout),
         text=config.text,
         language=config.language,
-        alphabet=english.ALPHABET if config.text == "english" else "".join(sorted(letters)),
+        phoneme_rule=config.phoneme_rule,
+        alphabet=english.ALPHABET if config.text == "english" else "".join(sorted({*letters, *stand_ins})),
+        stand_ins=stand_ins,
         speakers=sorted({clip.recording.speaker for clip in train}),
         # Not the very slowest, which may be a recording with the wrong text.
         slowest_pace=float(np.quantile(frames / (lengths + 1), 0.99)),

@@ -19,7 +19,7 @@ from common.speech.audio import log_mel, read_sound, trimmed
 from common.speech.judge import distance
 from common.speech.text import phonemes_of
 from recipes.tacotron2.config import RECIPE, EvalConfig, PredictConfig, guided
-from recipes.tacotron2.exported import _Graph
+from recipes.tacotron2.exported import _Graph, _piper_config
 from recipes.tacotron2.model.voice import Card
 from recipes.tacotron2.predict import evaluate, predict
 from support import (
@@ -304,6 +304,13 @@ def test_a_voice_of_phonemes_shows_them_and_reads_new_text_in_its_language(data,
     assert phonemes == phonemes_of(text, "de") != phonemes_of(text, "en-us")
     caplog.clear()
     assert spoken(run, tmp_path, f"{text}|bo")[0]["seconds"] > 0 and "not in the alphabet" not in caplog.text
+    # No recording has these sounds. Piper, with its own espeak-ng, gives the model what predict does.
+    piper = pytest.importorskip("piper", reason="piper-tts is not installed")
+    card, new = Card.load(run / "final"), "Schön, Juli!"
+    letters = card.letters_of(card.spelling(new))
+    assert "ʃ" in card.stand_ins and {card.symbols[number] for number in letters[:-1]} <= card.heard
+    voice = piper.PiperVoice(None, piper.PiperConfig.from_dict(_piper_config(card)))
+    assert list(map(voice.phonemes_to_ids, voice.phonemize(new))) == [letters]
 
 
 @pytest.mark.parametrize("model", [SMALL, GUIDED, SMALL_QUICK], ids=["attention", "guided", "durations"])

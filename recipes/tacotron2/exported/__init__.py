@@ -59,7 +59,7 @@ def _write(folder: Path, path: Path, check_vocoder: bool = True, **vocoding: Any
     # Texts of several lengths, by the last speaker and the first, at two paces.
     generator, tries = np.random.default_rng(0), []
     for length, speaker, scale in [(30, len(card.speakers) - 1, 1.0), (1, 0, 1.0), (70, 0, 1.5)]:
-        letters = [*generator.integers(FIRST_LETTER, len(card.symbols), length).tolist(), END]
+        letters = card.letters_of("".join(generator.choice(sorted(card.heard - {" "}), length)))
         inputs = {"input": [letters], "input_lengths": [len(letters)], "scales": [0.0, scale, 0.0]}
         inputs |= {"sid": [speaker]} if card.speakers[1:] else {}
         with torch.no_grad():
@@ -89,6 +89,7 @@ def _piper_config(card: Card) -> dict[str, Any]:
             f"Piper would split {composed[0]!r} into a letter and a mark. Train with --text phonemes."
         )
     ids = {sign: [number] for number, sign in enumerate(card.alphabet, FIRST_LETTER)}
+    ids |= {sign: ids.get(said, []) for sign, said in card.stand_ins.items()}
     letters = [] if card.spelling.is_phonetic else list(ids)
     capitals = {sign.upper(): ids[sign] for sign in letters if len(sign.upper()) == 1}
     ids.setdefault("\u02b2", [])  # Piper's espeak-ng writes this glide between vowels, unlike older ones.

@@ -25,7 +25,7 @@ MODEL = Path(__file__).with_name("model.onnx")
 def phonemes(words: str, language: str) -> str:
     command = ["espeak-ng", "-q", "--ipa", "-b", "1", "-v", language, "--stdin"]
     ipa = subprocess.check_output(command, input=f"{words}\n", encoding="utf-8")
-    return " ".join(re.sub(r"\([\w-]+\)", "", ipa).split())
+    return ". ".join(" ".join(line.split()) for line in re.sub(r"\([\w-]+\)", "", ipa).splitlines() if line)
 
 
 def speak(text: str, output: str, speaker: str = "", pace: float = 1.0) -> None:
@@ -34,9 +34,9 @@ def speak(text: str, output: str, speaker: str = "", pace: float = 1.0) -> None:
     config = json.loads(MODEL.with_suffix(".onnx.json").read_bytes())
     ids, speakers = config["phoneme_id_map"], config["speaker_id_map"]
     if config["phoneme_type"] == "espeak":  # espeak-ng would drop the punctuation.
-        parts = re.split(r"""(\s*(?:["()!?;]|[.,:](?!\w))+\s*)""", text)
-        parts[::2] = [phonemes(words, config["espeak"]["voice"]) for words in parts[::2]]
-        text = "".join(parts)
+        parts = re.split(r"""([!?;,:]|\.(?=["')\s]*$))["')]*(?!\S)""", text)
+        clauses = [each for each in zip(parts[::2], [*parts[1::2], ""], strict=True) if each[0].strip()]
+        text = " ".join(phonemes(words + mark, config["espeak"]["voice"]) + mark for words, mark in clauses)
     symbols = unicodedata.normalize("NFD", " ".join(text.split()))
     if unknown := [sign for sign in symbols if sign.isalnum() and sign not in ids]:
         sys.exit(f"the voice can't say {unknown[0]!r} in {symbols!r}")

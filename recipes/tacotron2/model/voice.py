@@ -1,7 +1,7 @@
 """What the two models share: their batches, their alphabet and speakers, and how they are saved."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from common.files import ModelCard, account
 from common.runtime import InputError, suggest
 from common.settings import flag
-from common.speech import Audio, TextMode
+from common.speech import Audio, PhonemeRule, TextMode
 from common.speech.audio import FLOOR, Floats
 from common.speech.text import Spelling, sentences_of
 from common.training import NamedRows, read_weights, save_weights, start_from
@@ -79,7 +79,10 @@ class Card(ModelCard):
     text: TextMode
     language: str = "en-us"
     """For espeak-ng, if `text` is "phonemes"."""
+    phoneme_rule: PhonemeRule = "pieces"
     alphabet: str
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """The symbols of the alphabet that no training text had, each with what is said in its place."""
     speakers: list[str]
     slowest_pace: float
     """Frames for each character, among the training recordings."""
@@ -88,7 +91,11 @@ class Card(ModelCard):
 
     @property
     def spelling(self) -> Spelling:
-        return Spelling(self.text, self.language)
+        return Spelling(self.text, self.language, self.phoneme_rule)
+
+    @property
+    def heard(self) -> set[str]:
+        return set(self.alphabet) - self.stand_ins.keys()
 
     @property
     def symbols(self) -> list[str]:
@@ -111,6 +118,9 @@ class Card(ModelCard):
             for text, place in texts:
                 if not any(letter.isalnum() and letter in self._ids for letter in text):
                     raise InputError(f"{place}: {text!r} has no letter of the model's alphabet.{hint}")
+                for sign in sorted(filter(str.isalpha, self.stand_ins.keys() & set(text))):
+                    said = self.stand_ins[sign]
+                    account.note(f"{source}: no training text has {sign!r}, so it is said as {said!r}")
                 for sign in sorted(set(text) - self._ids.keys()):
                     if is_strict and sign.isalnum():
                         raise InputError(
@@ -123,6 +133,7 @@ class Card(ModelCard):
                     )
 
     def letters_of(self, symbols: str) -> list[int]:
+        symbols = "".join(self.stand_ins.get(sign, sign) for sign in symbols)
         known = " ".join("".join(letter if letter in self._ids else " " for letter in symbols).split())
         return [*(self._ids[letter] for letter in known if letter in self._ids), END]
 
