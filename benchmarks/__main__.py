@@ -30,6 +30,7 @@ NAMES = (
     "startup",
     "growth",
     "launches",
+    "mislabelled",
 )
 
 if __name__ == "__main__":

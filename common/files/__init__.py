@@ -21,7 +21,7 @@ from common.files.labels import MinusOne, in_order, is_number, label_name
 from common.files.options import Reading, SplitRule, Splitting
 from common.files.outputs import check_new_folder
 from common.files.ragged import Ragged, write_ragged
-from common.files.results import write_rows
+from common.files.results import row_id, write_rows
 from common.files.splits import Splits, check_patterns, find_splits, split_in
 from common.files.tables import Table, column_name, table_format
 from common.files.text import opened, read_bytes, read_lines, read_text, unpacked_name
@@ -67,6 +67,7 @@ __all__ = [
     "read_bytes",
     "read_lines",
     "read_text",
+    "row_id",
     "split_in",
     "table_format",
     "unpacked_name",

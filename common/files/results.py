@@ -1,5 +1,7 @@
 """Predictions as a file of the kind that its name asks for."""
 
+import hashlib
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +20,12 @@ Rows = Sequence[Mapping[str, Any]]
 _NEEDS_QUOTES = {",": re.compile(r'[,;\t"\r\n]'), "\t": re.compile(r'[\t"\r\n]')}
 # Spreadsheets for East Asia take the full-width signs too.
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+ROW_ID = re.compile(r"id:[0-9a-f]{16}")
+
+
+def row_id(*content: Any) -> str:
+    """A row's `id` in predictions and for `Task.row_id`. Unlike its number, no hold-out changes it."""
+    return "id:" + hashlib.blake2b(json.dumps(content).encode(), digest_size=8).hexdigest()
 
 
 def write_rows(path: Path, rows: Rows) -> None:

@@ -1,6 +1,6 @@
 """Small grey images of one size whose classes are numbers, as MNIST's are, decoded into memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
@@ -8,15 +8,29 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import TensorDataset
 
-from common.files import account, as_ids, content_id, digest_arrays, hold_out
+from common.files import account, as_ids, content_id, digest_arrays, hold_out, row_id
 from common.images import HOLDOUT_FLAGS, TABLE_FLAGS, LabelOptions, ReadOptions
 from common.images.index import Index, index_input
 from common.images.layouts import SPLITS, Labelled, read_sets
 from common.images.pixels import BadImage, read_image
 from common.images.sets import scored_sets
 from common.runtime import InputError
+from common.settings.unused import refuse_given
+from common.training import Listing, Picture, Scores, show_mistakes
+
+_FILE_FLAGS = (
+    *TABLE_FLAGS,
+    "labels",
+    "encoding",
+    "class_depth",
+    "take_split",
+    "skip_bad_rows",
+    "skip_bad_images",
+)
+_NO_FILES = "no table or image file is read"
 
 
 @dataclass(frozen=True)
@@ -34,8 +48,9 @@ class GreyCorpus:
     def of(cls, sets: dict[str, TensorDataset], options: Any, are_files: bool = False) -> Self:
         """Holds training rows out if a flag asks, or if there is no other set to score."""
         digest = digest_arrays(tensor for rows in sets.values() for tensor in rows.tensors)
-        unused = dict.fromkeys(() if are_files else (*TABLE_FLAGS, "labels", "encoding"), "no table is read")
-        unused |= {} if are_files else {"class_depth": "the labels come from no folders"}
+        is_named = not (options.data and options.data.exists())
+        unread = (*_FILE_FLAGS, *("include", "exclude") * is_named)
+        unused = dict.fromkeys(() if are_files else unread, _NO_FILES)
         train, scored = sets["train"], {name: rows for name, rows in sets.items() if name != "train"}
         if not (asked := options.asking_flag) and (scored or options.split_rule == "none"):
             return cls(train, scored, digest, unused | dict.fromkeys(HOLDOUT_FLAGS, "there is no --holdout"))
@@ -46,6 +61,25 @@ class GreyCorpus:
         return cls(
             TensorDataset(*train[~held]), {"val": TensorDataset(*train[held]), **scored}, digest, unused
         )
+
+    def show_mistakes(self, scores: Scores | None) -> Iterator[Listing]:
+        """For `Task.show`."""
+
+        def cells(number: int, row: Any) -> dict[str, Any]:
+            image = Image.fromarray(next(iter(self.scored.values())).tensors[0][number].numpy())
+            shown = {name: row[name] for name in ("label", "prediction", "confidence")}
+            return {"image": Picture.thumbnail(f"row {number}", image), "row": number, **shown}
+
+        return show_mistakes(scores, cells)
+
+
+def grey_id(image: torch.Tensor, label: int) -> str:
+    return row_id(content_id(image.numpy().tobytes()).hex(), label)
+
+
+def refuse_file_flags(options: object, *more: str) -> None:
+    """For `eval` and `predict` on an IDX file."""
+    refuse_given(options, [*_FILE_FLAGS, *more], _NO_FILES)
 
 
 def grey_sets(

@@ -24,6 +24,7 @@ from common.files import (
     digest_source,
     digest_value,
     find_splits,
+    row_id,
     split_in,
 )
 from common.files.labels import MINUS_ONE_ADVICE, in_order, listed_labels, may_mean_missing
@@ -75,6 +76,10 @@ class Labelled:
 
     def name(self, row: int) -> str:
         return self.index.name(self.rows[row])
+
+    def row_id(self, row: int) -> str:
+        """Names alone may repeat from tar to tar."""
+        return row_id(self.name(row), int(self.index.ids[self.rows[row]]))
 
     @property
     def multi_label(self) -> bool:

@@ -23,7 +23,7 @@ from common.runtime import InputError
 from common.settings.unused import refuse_given
 
 Images = Labelled | ShardImages
-"""Either has a length, a `digest`, each row's `name`, and `read` for its undecoded bytes and its label."""
+"""Either has a length, a `digest`, each row's `name` and `row_id`, and `read` for its bytes and its label."""
 Peaks = tuple[int, int]
 """The highest value in the darkest and in the brightest of a set's 16-bit images."""
 P = TypeVar("P", bound=Preprocessing)
@@ -53,6 +53,18 @@ class Corpus:
     def digests(self) -> dict[str, str]:
         """Each set's digest, by which a resume notices that the data has changed."""
         return {f"the {name} set": each.digest for name, each in {"train": self.train, **self.scored}.items()}
+
+    def balanced_weights(self) -> NDArray[np.float64]:
+        """For --balance-classes. An image with several labels has the weight of its rarest."""
+        if isinstance(self.train, ShardImages):
+            raise InputError(
+                "--balance-classes needs the images' folder, since shards have no list of labels"
+            )
+        labels = self.train.labels.reshape(len(self.train), -1)
+        counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
+        # The last entry is for the -1 that fills up a row. Images without a label form a class of their own.
+        weights = np.append(1 / counts.clip(1), 0)[labels].max(1)
+        return np.where(weights > 0, weights, 1 / max(1, np.count_nonzero(weights == 0)))
 
     def with_depth(self, card: P, given: int | None) -> P:
         """A model's card with this data's bit depth. `given` is --bit-depth."""

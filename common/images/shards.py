@@ -1,5 +1,6 @@
 """`samestep pack`: a few large files in place of a million small ones, and the reading of those."""
 
+import hashlib
 import io
 import logging
 import shlex
@@ -13,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from common.data import TarShards, write_shards
+from common.files import as_ids, row_id
 from common.files.threads import map_in_threads
 from common.images import PackOptions
 from common.images.index import as_input_errors, plain_jpeg
@@ -58,7 +60,7 @@ class ShardImages:
             raise InputError(no_such_class(unseen[0], classes, folder))
         self._numbers = [numbers[name] for name in packed.classes]
         self._mask_width = len(classes) if packed.multi_label else None
-        self._latest_name = -1, ""
+        self._latest: tuple[int, dict[str, Any]] = -1, {}
         self.digest = packed.same_as.get(self._shards.fingerprint, self._shards.fingerprint)
 
     def __len__(self) -> int:
@@ -70,16 +72,24 @@ class ShardImages:
         stored = [sample.get("cls")] if self._mask_width is None else sample.get("json", [None])
         if not {"jpg", "txt"} <= sample.keys() or not all(n in range(len(self._numbers)) for n in stored):
             raise InputError(f"{self._shards.paths[0].parent}: row {row} is not as `samestep pack` writes it")
-        self._latest_name, numbers = (row, sample["txt"]), [self._numbers[each] for each in stored]
+        self._latest, numbers = (row, sample), [self._numbers[each] for each in stored]
         if self._mask_width is None:
             return sample["jpg"], numbers[0]
         return sample["jpg"], [number in numbers for number in range(self._mask_width)]
 
     def name(self, row: int) -> str:
+        return str(self._sample(row).get("txt", ""))
+
+    def row_id(self, row: int) -> str:
+        """As in the folder, unless the image was shrunk."""
+        sample = self._sample(row)
+        return row_id(sample["txt"], int(as_ids(hashlib.sha256(sample["jpg"]).digest()[:8])[0]))
+
+    def _sample(self, row: int) -> Any:
         # A name costs the reading of its image, unless that was the last one read.
-        latest, name = self._latest_name
+        latest, sample = self._latest
         with as_input_errors():
-            return name if latest == row else self._shards[row].get("txt", "")
+            return sample if latest == row else self._shards[row]
 
     def read_ahead(self, rows: Sequence[int]) -> None:
         """Fetches these rows from an object store in the background."""

@@ -4,15 +4,14 @@ Every run draws these at its end and at a stop, where matplotlib would take long
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
 Points = list[tuple[int, float]]
 """Steps and values."""
 
-_WIDTH, _LINE_HEIGHT = 990, 18
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 20, 28, 30
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 20, 28, 30
 _MOST_POINTS, _MOST_DOTS = 1000, 30
 
 
@@ -22,29 +21,12 @@ class Line(NamedTuple):
     opacity: float = 1.0
 
 
-def draw_charts(
-    charts: Mapping[str, Sequence[Line]],
-    columns: int,
-    height: int,
-    is_log: bool = False,
-    legend: Mapping[str, str] | None = None,
-) -> bytes:
-    """A grid with a chart of that `height` for each title. The `legend` of colours goes below it."""
-    width, parts = _WIDTH // columns, []
-    for place, (title, lines) in enumerate(charts.items()):
-        row, column = divmod(place, columns)
-        drawn = "".join(_chart(title, lines, width, height, is_log))
-        parts.append(f'<g transform="translate({column * width} {row * height})">{drawn}</g>')
-    bottom = math.ceil(len(charts) / columns) * height
-    for name, colour in (legend or {}).items():
-        bottom += _LINE_HEIGHT
-        parts.append(f'<rect x="{_LEFT}" y="{bottom - 11}" width="20" height="4" fill="{colour}"/>')
-        parts.append(_text(name, _LEFT + 28, bottom - 5, "start"))
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom}"'
-        f' viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12">{"".join(parts)}</svg>'
-    )
-    return svg.encode()
+def draw_chart(title: str, lines: Sequence[Line], width: int, height: int, is_log: bool = False) -> bytes:
+    drawn = "".join(_chart(title, lines, width, height, is_log))
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'
+        f' viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">{drawn}</svg>'
+    ).encode()
 
 
 def _chart(title: str, lines: Sequence[Line], width: int, height: int, is_log: bool) -> Iterator[str]:
@@ -54,7 +36,7 @@ def _chart(title: str, lines: Sequence[Line], width: int, height: int, is_log: b
     left, right, top, bottom = _LEFT, width - _RIGHT, _TOP, height - _BOTTOM
     x, step_ticks = _axis(min(steps), max(steps), left, right)
     y, value_ticks = _axis(min(values), max(values), bottom, top, is_log)
-    yield _text(title, (left + right) / 2, top - 10, "middle")
+    yield _text(title, width / 2, top - 10, "middle")
     for tick in value_ticks:
         yield f'<path d="M{left} {y(tick):.1f}H{right}" stroke="#e4e4e4"/>'
         yield _text(f"{tick:g}", left - 6, y(tick) + 4, "end")

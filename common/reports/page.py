@@ -1,10 +1,12 @@
 """The parts of a report, such as tables, pictures and sounds, as one HTML file or as plain text."""
 
 import io
+import re
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ from common.runtime.atomic import write_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from PIL.Image import Image
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; }
@@ -21,8 +24,24 @@ img { max-width: 100%; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f4f4f4; padding: .8em; }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .2em 1.5em .2em 0; border-bottom: 1px solid #ddd; }
-th { white-space: nowrap; }
+th { vertical-align: bottom; }
+td img { display: block; max-width: none; }
+.flag { white-space: nowrap; }
+.long { overflow-wrap: anywhere; min-width: 16em; }
+.legend { display: inline-block; margin-right: 1.5em; }
+mark { background: #ffe9a8; border-radius: .2em; padding: 0 .2em; }
+mark small { font-weight: bold; color: #7a4a00; }
+@media (max-width: 40em) {
+  th, td { padding-right: .7em; }
+  /* A sentence or a picture leaves no room for other columns, so each row becomes a block. */
+  .blocks tbody, .blocks td { display: block; border: 0; padding: 0; min-width: 0; overflow-wrap: anywhere; }
+  .blocks tr { display: flow-root; border-bottom: 1px solid #ddd; padding: .5em 0; }
+  .blocks tr:first-child { display: none; }
+  .blocks td[data-name]::before { content: attr(data-name) " "; color: #666; }
+  .blocks td img { float: right; margin-left: .7em; }
+}
 """
+_THUMBNAIL_SIDE, _LONG_TEXT = 112, 40
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,37 @@ class Picture:
         figure.savefig(file, format="png")
         return cls(title, file.getvalue())
 
+    @classmethod
+    def thumbnail(cls, title: str, image: "Image") -> "Picture":
+        """All of an image, in a size for a cell of a `Listing`."""
+        from PIL.Image import Resampling
+
+        scale = _THUMBNAIL_SIDE / max(image.size)
+        sides = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        small = image.resize(sides, Resampling.NEAREST if scale > 1 else Resampling.BICUBIC)
+        small.info = {}  # The file's own colour profile may be larger than all these pixels.
+        small.save(file := io.BytesIO(), "png")
+        return cls(title, file.getvalue())
+
+
+@dataclass(frozen=True)
+class Marked:
+    """For a cell of a `Listing`: a sentence with some spans marked."""
+
+    words: Sequence[str]
+    spans: Mapping[tuple[int, int], str]
+    """A name for each span's first word and the word after its last. Spans don't overlap."""
+
+    def joined(self, form: str, quoted: Callable[[str], str] = str) -> str:
+        """`form` makes a span of its words and its name."""
+        parts = list(map(quoted, self.words))
+        for (first, after), name in sorted(self.spans.items(), reverse=True):
+            parts[first:after] = [form.format(" ".join(parts[first:after]), quoted(name))]
+        return " ".join(parts)
+
+    def __str__(self) -> str:
+        return self.joined("[{}]({})")
+
 
 @dataclass(frozen=True)
 class Sound:
@@ -48,6 +98,7 @@ class Listing:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    """A cell is a plain value, a `Picture` or a `Marked`."""
 
 
 Exhibit = Picture | Sound | Listing
@@ -67,8 +118,18 @@ def element(tag: str, text: str) -> str:
     return f"<{tag}>{escape(text)}</{tag}>"
 
 
-def drawing(title: str, svg: bytes) -> str:
-    return _embedded("img", "image/svg+xml", svg, title)
+def drawing(title: str, svg: bytes, narrow: bytes | None = None) -> str:
+    """A small screen gets the `narrow` one, since a wide one's text would shrink with it."""
+    image = _embedded("img", "image/svg+xml", svg, title)
+    if not narrow:
+        return image
+    source = f'<source media="(max-width: 40em)" srcset="{_address("image/svg+xml", narrow)}">'
+    return f"<picture>{source}{image}</picture>"
+
+
+def legend(colours: Mapping[str, str]) -> str:
+    entry = '<span class="legend"><span style="color: {}">&#9632;</span> {}</span>'
+    return "<p>" + " ".join(entry.format(colour, _as_html(name)) for name, colour in colours.items()) + "</p>"
 
 
 def section(exhibit: Exhibit) -> str:
@@ -78,9 +139,8 @@ def section(exhibit: Exhibit) -> str:
         case Sound():
             body = _embedded("audio controls", "audio/wav", exhibit.wav, exhibit.title) + "</audio>"
         case Listing():
-            rows = [_row("th", exhibit.columns), *(_row("td", row) for row in exhibit.rows)]
-            body = "<table>" + "\n".join(rows) + "</table>"
-    return element("h2", exhibit.title) + body
+            body = _table(exhibit)
+    return f"<h2>{_as_html(exhibit.title)}</h2>{body}"
 
 
 def as_text(listing: Listing) -> list[str]:
@@ -94,12 +154,45 @@ def as_text(listing: Listing) -> list[str]:
 
 
 def _embedded(tag: str, kind: str, data: bytes, title: str) -> str:
-    return f'<{tag} title="{escape(title)}" src="data:{kind};base64,{b64encode(data).decode()}">'
+    return f'<{tag} title="{escape(title)}" src="{_address(kind, data)}">'
 
 
-def _row(tag: str, cells: Iterable[Any]) -> str:
-    return "<tr>" + "".join(element(tag, _shown(cell)) for cell in cells) + "</tr>"
+def _address(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{b64encode(data).decode()}"
+
+
+def _table(listing: Listing) -> str:
+    cells = [cell for row in listing.rows for cell in row]
+    # A table of two columns fits any screen.
+    has_blocks = len(listing.columns) > 2 and any(
+        isinstance(cell, Picture | Marked) or (_is_long(cell) and " " in str(cell)) for cell in cells
+    )
+
+    def td(name: str, cell: Any) -> str:
+        if isinstance(cell, Picture):
+            return f"<td>{_embedded('img', 'image/png', cell.png, cell.title)}</td>"
+        named = f' data-name="{escape(str(name))}"' * has_blocks
+        long = ' class="long"' * _is_long(cell)
+        return f"<td{named}{long}>{_as_html(cell)}</td>"
+
+    rows = [(f"<th>{_as_html(name)}</th>" for name in listing.columns)]
+    rows += [(td(*pair) for pair in zip_longest(listing.columns, row, fillvalue="")) for row in listing.rows]
+    opening = '<table class="blocks">' if has_blocks else "<table>"
+    return opening + "\n".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
+
+
+def _is_long(cell: Any) -> bool:
+    return len(_shown(cell)) > _LONG_TEXT
+
+
+def _as_html(cell: Any) -> str:
+    if isinstance(cell, Marked):
+        return cell.joined("<mark>{} <small>{}</small></mark>", escape)
+    # A browser would break a flag's name at any of its hyphens.
+    return re.sub(r"(?<!\S)--[a-z][a-z-]{,30}", r'<span class="flag">\g<0></span>', escape(_shown(cell)))
 
 
 def _shown(cell: Any) -> str:
+    if isinstance(cell, list):
+        return ", ".join(map(_shown, cell)) or "none"
     return f"{cell:.4g}" if isinstance(cell, float) else str(cell)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from common.reports.charts import Line, Points, draw_charts
-from common.reports.page import Exhibit, Listing, drawing, element, section, write_page
+from common.reports.charts import Line, Points, draw_chart
+from common.reports.page import Exhibit, Listing, drawing, element, legend, section, write_page
 
 Summaries = Mapping[str, Mapping[str, Any]]
 """Each set's count and metrics, by the set's name."""
@@ -60,12 +60,12 @@ def write_report(
     given = [item for item in settings.items() if item[1] is not None]
     parts = [
         *(element("p", sentence) for sentence in lead),
-        drawing("The loss by step", draw_loss([("", loss)])) if loss else "",
+        draw_loss([("", loss)]) if loss else "",
         section(scores_table(summaries)) if summaries else "",
         section(Listing("Validated once", ["", "value", "step"], validated))
         if validated and not summaries
         else "",
-        element("h2", "By step") + drawing("Curves by step", draw_grid([("", curves)])) if curves else "",
+        element("h2", "By step") + draw_grid([("", curves)]) if curves else "",
         *map(section, exhibits),
         element("h2", "To repeat the run") + element("pre", command) if command else "",
         section(Listing("Settings", ["name", "value"], given)),
@@ -97,6 +97,9 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> Curves:
     """The curves in the entries of metrics.jsonl, with those of validation first."""
     curves: Curves = defaultdict(list)
     for record in records:
+        for name, value in record.get("baseline", {}).items():
+            if isinstance(value, int | float) and name != "count":
+                curves[f"validation {name}"].append((0, value))
         # Older logs have only the logged step's loss.
         record = {"loss_mean": record.get("loss"), **record}
         values = {title: record.get(name) for name, title in _TITLES.items()}
@@ -119,24 +122,25 @@ def smoothed(points: Points) -> Points:
     return list(zip(steps, means.tolist(), strict=True))
 
 
-def draw_loss(runs: Sequence[tuple[str, Points]]) -> bytes:
-    """Each run's smoothed loss over its faint logged one, as SVG. Runs of one name share a colour."""
+def draw_loss(runs: Sequence[tuple[str, Points]]) -> str:
+    """Each run's smoothed loss over its faint logged one, as HTML. Runs of one name share a colour."""
     colours = _colours(name for name, _ in runs)
     lines = [Line(points, colours[name], 0.25 / len(runs) ** 0.5) for name, points in runs]
     lines += [Line(smoothed(points), colours[name]) for name, points in runs]
     values = [value for _, points in runs for _, value in points]
     is_log = bool(values) and 0 < 10 * min(values) < max(values)
-    legend = {name: colour for name, colour in colours.items() if name}
-    return draw_charts({f"{LOSS} by step, smoothed": lines}, 1, 330, is_log, legend)
+    title, named = f"{LOSS} by step, smoothed", {name: colour for name, colour in colours.items() if name}
+    wide, narrow = (draw_chart(title, lines, *size, is_log) for size in ((930, 330), (350, 260)))
+    return drawing("The loss by step", wide, narrow) + (legend(named) if named else "")
 
 
-def draw_grid(runs: Sequence[tuple[str, Curves]]) -> bytes:
-    """A small chart for each title, as SVG, in the colours of `draw_loss`."""
+def draw_grid(runs: Sequence[tuple[str, Curves]]) -> str:
+    """A small chart for each title, as HTML, in the colours of `draw_loss`. A row has as many as fit."""
     colours, charts = _colours(name for name, _ in runs), defaultdict(list)
     for name, curves in runs:
         for title, points in curves.items():
             charts[title].append(Line(points, colours[name]))
-    return draw_charts(charts, 3, 220)
+    return "".join(drawing(title, draw_chart(title, lines, 310, 220)) for title, lines in charts.items())
 
 
 def _colours(names: Iterable[str]) -> dict[str, str]:

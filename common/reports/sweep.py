@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any, TypeVar
 
 from common.files.digest import digest_value
-from common.reports.page import Listing, as_text, drawing, element, section, write_page
+from common.reports.page import Listing, as_text, element, section, write_page
 from common.reports.run_report import LOSS, draw_grid, draw_loss, read_curves
 from common.runtime.errors import InputError, suggest
 from common.runtime.runs import METRICS, RUN_RECORD, logged, read_record, recorded_fork
@@ -249,8 +249,8 @@ class Sweep:
             section(Listing("Scores", table.columns[:end], scores)),
             element("p", " ".join(self.remarks())),
             element("h2", "By step"),
-            drawing("The loss by step", draw_loss(losses)),
-            drawing("Curves by step", draw_grid(others)),
+            draw_loss(losses),
+            draw_grid(others),
             section(Listing("The settings that differ", ["runs", "seeds", "settings"], settings)),
             *map(section, more),
         ]

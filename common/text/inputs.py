@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from common.files import Field, Rows, read_lines, table_format
+from common.files import Field, Rows, is_number, read_lines, table_format
 from common.formats.parallel.pairs import best_labels, is_bilingual, sentences_in
 from common.formats.texts import TextColumns, text_rows
 from common.runtime import InputError, counted
@@ -32,7 +32,7 @@ def predict_texts(
     """The predictor gets texts, or pairs if the model was `trained` on those."""
     options = _as_table(config)
     rows = options and text_rows([config.input], options, trained, "unread")
-    given = _Given(config, ["text", "pair"][: len(trained.texts)], rows)
+    given = _Given(config, ["text", "pair"][: len(trained.texts)], rows, trained_width=trained.width)
     predict_file(config, given.read, predictor, world, headings=given.headings, classes=classes)
 
 
@@ -68,14 +68,34 @@ class _Given:
     rows: Rows | None
     are_lines_aligned: bool = False
     """As in parallel text, where a line needs no number, and may be a segment of WMT's SGML."""
+    trained_width: int | None = None
+    """That of the training data's table, if it had no header."""
 
     def __post_init__(self) -> None:
         refuse_given(self.config, ["include", "exclude"], "--input is one file")
         if self.rows:
             unused = _UNUSED_BY_FORMAT.get(self.rows.table.format or "", ["sheet"])
             refuse_given(self.config, unused, f"{self.config.input.name} is read as {self.rows.table.format}")
+            self._check_whole_texts(self.rows)
         else:
             refuse_given(self.config, ["skip_bad_rows"], f"{self.config.input.name} is read line by line")
+
+    def _check_whole_texts(self, rows: Rows) -> None:
+        """Without a header, a list of texts that have a comma each looks just like a table."""
+        table, is_said = rows.table, any(is_given(self.config, f"{name}_column") for name in self.sides)
+        if table.has_header or table.delimiter not in (",", ";", "|") or is_said or self.config.delimiter:
+            return
+        taken = {table.index(name) for names in rows.columns.names.values() for name in names}
+        others = (cell for cells in table.head for at, cell in enumerate(cells) if at not in taken)
+        # Training's own layout is known, unless a space follows the comma, as it does in prose.
+        is_known = len(table.columns) == self.trained_width and not any(
+            cell.startswith(" ") for cells in table.head for cell in cells[1:]
+        )
+        if not is_known and not all(is_number(cell.strip()) for cell in others if cell.strip()):
+            raise InputError(
+                f"{table.path}: can't tell whether {table.delimiter!r} parts columns or belongs to the text."
+                f" Give --{self.sides[0]}-column for a column, or --delimiter tab to take each line whole."
+            )
 
     @property
     def headings(self) -> Sequence[str]:

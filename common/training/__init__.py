@@ -5,11 +5,12 @@ import os
 from common.core import checkpoints
 from common.core.replica import evaluating
 from common.data.fetching import Collate, Indexable
-from common.reports.page import Exhibit, Listing, Picture, Sound
+from common.reports.page import Exhibit, Listing, Marked, Picture, Sound
 from common.training.classes import (
     AveragePrecision,
     by_class,
     class_metrics,
+    confidence_of,
     precision_and_recall,
     rows_by_class,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "Indexable",
     "Input",
     "Listing",
+    "Marked",
     "NamedRows",
     "Objective",
     "Picture",
@@ -68,6 +70,7 @@ __all__ = [
     "checkpoints",
     "choose_metric",
     "class_metrics",
+    "confidence_of",
     "evaluating",
     "kept_preprocessing",
     "learning_rate",

@@ -117,6 +117,13 @@ class _Tally:
         }
 
 
+def confidence_of(logits: ArrayLike, multi_label: bool = False) -> float:
+    """The probability of a row's predicted class, or with several labels that of its least sure decision."""
+    values = np.asarray(logits, float)
+    odds_against = np.exp(-np.abs(values).min()) if multi_label else np.exp(values - values.max()).sum() - 1
+    return round(float(1 / (1 + odds_against)), 4)
+
+
 def precision_and_recall(right: int, given: int, wanted: int) -> dict[str, float]:
     """Precision, recall and F1 from three counts. 0 / 0 is 0, as in scikit-learn and seqeval."""
     return {

@@ -18,7 +18,7 @@ from typing import Any, Literal, cast, get_args, get_origin
 
 import psutil
 
-from common.reports.page import Exhibit, Listing, Picture
+from common.reports.page import Exhibit, Listing, Marked, Picture
 from common.runtime.atomic import write_text
 from common.runtime.errors import InputError
 from common.settings import Settings
@@ -108,7 +108,13 @@ def _as_media(exhibit: Exhibit, scratch: Path) -> Any:
     import wandb
 
     if isinstance(exhibit, Listing):
-        return wandb.Table(list(exhibit.columns), [list(row) for row in exhibit.rows])
+
+        def plain(cell: Any) -> Any:
+            if isinstance(cell, Picture):
+                return _as_media(cell, scratch)
+            return str(cell) if isinstance(cell, Marked) else cell
+
+        return wandb.Table(list(exhibit.columns), [list(map(plain, row)) for row in exhibit.rows])
     path = scratch / secrets.token_hex(8)
     if isinstance(exhibit, Picture):
         path.with_suffix(".png").write_bytes(exhibit.png)

@@ -118,11 +118,11 @@ def predict_set(
     *,
     collate: Collate | None = None,
     lengths: ArrayLike | None = None,
-    lines: Any = None,
+    known: Callable[[int], Row] = lambda _: {},
 ) -> Sequence[Row]:
     """As `predict_rows`, for `Scores.predictions` of any size: a large set's rows are kept on disk.
 
-    `predict` gives a dict of plain values for each row. With `lines`, each begins with its `line`.
+    `predict` gives a dict of plain values for each row. It follows what is `known` from the row's number.
     """
     count = len(dataset)
     kept: list[Row] | _Spooled = [] if count <= _ROWS_AT_ONCE else _Spooled()
@@ -132,7 +132,7 @@ def predict_set(
         for first in range(0, count, _ROWS_AT_ONCE):
             piece = range(count)[first : first + _ROWS_AT_ONCE]
             found = zip(piece, predict_piece(lengths=lengths, rows=piece), strict=True)
-            kept.extend([row if lines is None else {"line": int(lines[n]), **row} for n, row in found])
+            kept.extend([known(number) | row for number, row in found])
             work.done = len(kept)
     return kept
 
@@ -221,14 +221,20 @@ def show_mistakes(
 ) -> Iterator[Listing]:
     """For `Task.show`: a few rows whose `prediction` is not their `label`.
 
-    If the rows have a `confidence`, the surest are shown, since there the label is often at fault. `cells`
-    gives the columns to show, from a row's number in its set and the row. Default: the row itself.
+    If the rows have a `confidence`, the surest are shown, since there the label is often at fault, and else
+    those of the highest `loss`. `cells` gives the columns to show, from a row's number in its set and the
+    row. Default: the row itself.
     """
     rows = scores.predictions if scores else []
     if not (wrong := [number for number, row in enumerate(rows) if row["prediction"] != row["label"]]):
         return
     if "confidence" in rows[0]:
-        title, shown = "The surest mistakes", nlargest(_ROWS_SHOWN, wrong, lambda n: rows[n]["confidence"])
+        title, shown = (
+            "The surest mistakes",
+            nlargest(_ROWS_SHOWN, wrong, lambda n: (rows[n]["confidence"], rows[n].get("loss", 0))),
+        )
+    elif "loss" in rows[0]:
+        title, shown = "The largest errors", nlargest(_ROWS_SHOWN, wrong, lambda n: rows[n]["loss"])
     else:
         title, shown = "Some mistakes", list(_spread(wrong))
     yield _listing(title, [cells(number, rows[number]) if cells else rows[number] for number in shown])

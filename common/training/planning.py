@@ -18,6 +18,7 @@ from common.data import Cutter, Draws, Plan, generators_restored
 from common.data.ranks import digest_of
 from common.files import account
 from common.files.digest import digest_value
+from common.files.results import ROW_ID
 from common.files.text import read_text, split_lines
 from common.runtime.atomic import write_text
 from common.runtime.errors import InputError
@@ -160,12 +161,27 @@ class LeftOut:
     A step that keeps fewer than `min_rows` is skipped.
     """
 
-    def __init__(self, settings: Settings, rows: int, min_rows: int) -> None:
-        self._steps, self._min_rows = list(map(step_range, settings.skip_steps)), min_rows
-        self._rows = np.array(_listed_rows(settings.exclude_rows) if settings.exclude_rows else [], np.int64)
-        if len(self._rows) and self._rows[-1] >= rows:
-            raise InputError(
-                f"{settings.exclude_rows} lists row {self._rows[-1]}, but there are {rows}, counted from 0"
+    def __init__(self, settings: Settings, task: Task) -> None:
+        self._steps, self._min_rows = list(map(step_range, settings.skip_steps)), task.min_rows
+        path, count = settings.exclude_rows, len(task.dataset)
+        rows, ids = _listed_rows(path) if path else ([], [])
+        if rows and rows[-1] >= count:
+            raise InputError(f"{path} lists row {rows[-1]}, but there are {count}, counted from 0")
+        wanted, found = set(ids), {}
+        if wanted:
+            if not task.row_id:
+                raise InputError(f"{path} lists rows by their ids, but this recipe's rows have only numbers")
+            found = {row: its for row in range(count) if (its := task.row_id(row)) in wanted}
+            if not found:
+                raise InputError(f"no training row has one of the ids in {path}. Is it of other data?")
+        self._rows = np.array(sorted({*rows, *found}), np.int64)
+        self._absent = len(wanted - set(found.values()))
+
+    def note(self) -> None:
+        if len(self._rows):
+            absent = f"; {self._absent:,} more are listed, but held out or changed" * bool(self._absent)
+            account.note(
+                f"--exclude-rows leaves out {account.amount(len(self._rows), 'training row')}{absent}"
             )
 
     def applied(self, number: int, step: Draws) -> Draws:
@@ -180,21 +196,28 @@ class LeftOut:
 
 def as_inputs(settings: Settings) -> dict[str, str]:
     """By the rows themselves, so that the file may move or be saved again."""
-    return {EXCLUDED_ROWS: digest_value(_listed_rows(settings.exclude_rows))} if settings.exclude_rows else {}
+    if not settings.exclude_rows:
+        return {}
+    rows, ids = _listed_rows(settings.exclude_rows)
+    return {EXCLUDED_ROWS: digest_value([*rows, *ids])}
 
 
-def _listed_rows(path: Path) -> list[int]:
-    """A row on each line. A tab may follow, and anything after it, as in what `samestep rows` prints."""
-    rows = set()
+def _listed_rows(path: Path) -> tuple[list[int], list[str]]:
+    """The numbers and the ids, one on each line. A tab or # may follow, and anything after it."""
+    rows, ids = set(), set()
     for number, line in enumerate(split_lines(read_text(path)), 1):
-        if not (cell := line.strip().partition("\t")[0].partition("#")[0].strip()):
-            continue
-        if not (cell.isascii() and cell.isdecimal() and len(cell) < 19):
-            raise InputError(f"{path}, line {number}: expected one row's number, from 0, not {cell[:40]!r}")
-        rows.add(int(cell))
-    if not rows:
-        raise InputError(f"{path} lists no rows")
-    return sorted(rows)
+        cell = line.strip().partition("\t")[0].partition("#")[0].strip()
+        if ROW_ID.fullmatch(cell):
+            ids.add(cell)
+        elif cell.isascii() and cell.isdecimal() and len(cell) < 19:
+            rows.add(int(cell))
+        elif cell:
+            raise InputError(
+                f"{path}, line {number}: expected one row's number, from 0, or its id, not {cell[:40]!r}"
+            )
+    if not (rows or ids):
+        raise InputError(f"{path} lists no rows, apart from any that a # comes before")
+    return sorted(rows), sorted(ids)
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class TaskRun(Run):
         loader = hardware.loader_for(task.dataset, task.collate, settings.seed, settings, world.device)
         self._set_up(self.stepper.replica, plan, cutter, loader)
         self.progress = Progress()
-        self._left_out = LeftOut(settings, len(task.dataset), task.min_rows)
+        self._left_out = LeftOut(settings, task)
 
     def steps(self, epochs: int | None = None, max_steps: int | None = None) -> Generator[Step]:
         """By default, up to `progress.total`. It is for the caller to act on each step's requests."""
@@ -175,7 +175,7 @@ def check_task(task: Task, settings: Settings) -> None:
         raise InputError("--patience needs validation data; a test set chooses nothing")
     if task.validation is None:
         log.info("there is no validation data, so there will be no best/")
-    LeftOut(settings, len(task.dataset), task.min_rows)  # It refuses rows that the data lacks.
+    LeftOut(settings, task).note()  # It refuses rows that the data lacks.
     if settings.tensorboard:
         summary_writer()
 
@@ -282,7 +282,7 @@ def _print_rows(step: int, run: RunFolder, plan: Plan, task: Task, settings: Set
     epoch, before = start.epoch, start.steps_in_epoch + step - start.step - 1
     while before >= (steps := len(plan.epoch(epoch))):
         epoch, before = epoch + 1, before - steps
-    left_out = LeftOut(settings, len(task.dataset), task.min_rows)
+    left_out = LeftOut(settings, task)
     rows = left_out.applied(step, next(plan.steps(epoch, before))).rows.tolist()
     print(f"step {step}, in epoch {epoch}, has {len(rows)} rows", file=sys.stderr)
     try:

@@ -197,6 +197,9 @@ class Task:
     wording once runs are stored."""
     first_row: Sequence[object] = ()
     """For the account, in place of `describe(0)` if that gives texts as written and not their tokens."""
+    row_id: Callable[[int], str] | None = None
+    """A training row's `common.files.row_id`. Where predictions have the same as their `id`, and a `loss`,
+    --folds ranks the likely mislabelled rows, and --exclude-rows takes that list."""
 
 
 def choose_metric(given: str | None, usual: str, choices: Collection[str]) -> str:

@@ -19,6 +19,7 @@ from common.files import (
     digest_files,
     digest_source,
     hold_out,
+    row_id,
     write_ragged,
 )
 from common.formats import texts
@@ -78,6 +79,10 @@ class TextDataset:
         """Returns a row's line, label and texts, for `samestep rows`."""
         line, sides, label = self.examples[row]
         return [f"line {line}", self.labels.decode(self.labels.encode(label)), *sides]
+
+    def row_id(self, row: int) -> str:
+        _, sides, label = self.examples[row]
+        return row_id(sides, label)
 
 
 def targets_of(examples: Examples, labels: Labels) -> NDArray[Any]:

@@ -8,8 +8,6 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from common.formats import texts as tables
 from common.runtime import InputError
 from common.runtime.atomic import writing
@@ -28,6 +26,7 @@ from common.text import (
 from common.training import (
     Scores,
     class_metrics,
+    confidence_of,
     predict_rows,
     predict_set,
     rows_by_class,
@@ -48,13 +47,24 @@ def score(text: TextModel, dataset: TextDataset, machine: Machine, world: World)
         logits, targets = logits_of(model, batch).cpu(), batch["targets"].cpu()
         losses = row_losses(logits, targets, labels.kind).tolist()
         return [
-            prediction_of(row, labels.kind, labels.names) | {"label": labels.decode(target), "loss": loss}
+            judged(row) | {"label": labels.decode(target), "loss": loss}
             for row, target, loss in zip(logits.numpy(), targets.numpy(), losses, strict=True)
         ]
 
-    lines = np.fromiter((example.line for example in dataset.examples), np.int64)
+    def judged(logits: Any) -> dict[str, Any]:
+        row = prediction_of(logits, labels.kind, labels.names)
+        return row | {"confidence": confidence_of(logits, True)} if labels.kind == "multi-label" else row
+
+    def known(number: int) -> dict[str, Any]:
+        line, texts, _ = dataset.examples[number]
+        return {
+            "line": line,
+            "id": dataset.row_id(number),
+            **dict(zip(("text", "pair"), texts, strict=False)),
+        }
+
     batching = text.batching(machine, dataset.tokens.lengths)
-    rows = predict_set(text.model, forward, dataset, world=world, lines=lines, **batching)
+    rows = predict_set(text.model, forward, dataset, world=world, known=known, **batching)
     loss = {"loss": fmean(row["loss"] for row in rows)}
     if labels.kind == "regression":
         return Scores(loss | world.on_main(lambda: correlations(rows)), rows)

@@ -51,11 +51,6 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         text.save(folder)
         schema.save(folder)
 
-    def mistake(number: int, row: Mapping[str, Any]) -> dict[str, Any]:
-        texts = next(iter(corpus.scored.values()))[number].texts
-        shown = {name: row[name] for name in ("line", "label", "prediction", "confidence")}
-        return shown | {"text": " | ".join(texts)[:1000]}
-
     first_tokens = encoder.tokenizer.convert_ids_to_tokens(dataset.tokens[0][:, 0].tolist())
     task = Task(
         recipe=__package__,
@@ -74,12 +69,18 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         validation=Validation.on(corpus.validation, metric),
         export=export,
         reload=lambda folder: build_model(Encoder(folder), labels),
-        show=partial(show_mistakes, cells=mistake) if labels.kind == "classification" else None,
+        show=partial(show_mistakes, cells=mistake),
         describe=dataset.describe,
+        row_id=dataset.row_id,
         first_row=[*dataset.describe(0)[:2], " ".join(first_tokens)],
         **encoder.task_fields(model, schema.max_length),
     )
     return model, task
+
+
+def mistake(_: int, row: Mapping[str, Any]) -> dict[str, Any]:
+    shown = {name: row[name] for name in ("line", "label", "prediction", "confidence") if name in row}
+    return shown | {side: row[side][:1000] for side in ("text", "pair") if side in row}
 
 
 def check_scores(config: Config, dataset: TextDataset) -> None:

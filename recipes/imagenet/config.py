@@ -36,6 +36,9 @@ class Crop:
 
 @dataclass(frozen=True, kw_only=True)
 class ViewOptions:
+    fit: Literal["own", "squash", "pad"] = "own"
+    """How an image becomes a square. squash and pad show all of it, in training too. own keeps the model's
+    own way, which is mostly a crop of the centre, and crops at random in training."""
     eval_size: Side | None = None
     """The side of a validation image. Default: the model's, or in training --image-size."""
     eval_crop: Share | None = None
@@ -82,6 +85,8 @@ class Config(SplitOptions, ViewOptions, Settings):
     drop_path: Fraction | None = None
     """Stochastic depth: the chance that a row skips the last block, and less for earlier ones. Default: the
     architecture's own."""
+    balance_classes: bool = False
+    """Draw every class equally often, with replacement."""
     repeats: Count = 1
     """Repeated augmentation: an epoch draws 1/N of the images, each N times."""
     sync_bn: bool = False
@@ -226,9 +231,16 @@ def fast() -> Config:
 
 
 def finetune() -> Config:
-    """A pretrained ResNet-50 with a new head."""
+    """A pretrained ResNet-50 with a new head. It sees whole images, since a crop may lose what matters."""
     return Config(
-        pretrained=True, lr=3e-4, global_batch=64, epochs=10, warmup=0.1, schedule="cosine", min_scale=0.35
+        pretrained=True,
+        fit="squash",
+        lr=3e-4,
+        global_batch=64,
+        epochs=10,
+        warmup=0.1,
+        schedule="cosine",
+        min_scale=0.35,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the model sees of an image: a random crop in training, and the centre in evaluation.
+"""What the model sees of an image: all of it, or else a random crop in training and the centre in evaluation.
 
 Pixels stay bytes, channels last, until they are on the device. common/images finds the files and labels.
 """
@@ -58,20 +58,20 @@ class Viewed:
 
 
 class TrainingView:
-    """The training transform, from a file's bytes: RandomResizedCrop, a flip, and further augmentation."""
+    """The training transform, from a file's bytes: a crop or the whole image, and its augmentation."""
 
     def __init__(self, config: Config, card: Card) -> None:
         self._flips, self._filter = config.flip, _FILTERS.get(card.interpolation, card.interpolation)
-        self.bit_depth = card.bit_depth
+        self.bit_depth, self._fit = card.bit_depth, config.fit
+        self._mean = [round(255 * colour) for colour in card.mean]  # It becomes zero on the device.
         self._transforms: list[Callable[[Tensor], Tensor]] = []
         if config.augment == "trivial":
             self._transforms.append(v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR))
         if config.erase:
-            # The mean colour is what becomes zero on the device.
-            self._transforms.append(v2.RandomErasing(config.erase, value=[round(255 * c) for c in card.mean]))
+            self._transforms.append(v2.RandomErasing(config.erase, value=self._mean))
 
     def __call__(self, data: bytes, crop: Crop) -> Tensor:
-        choose_box, pixels = partial(random_box, min_scale=crop.min_scale), None
+        choose_box, pixels = partial(self.box, crop), None
         pixels = fast_jpeg.decode_crop(data, choose_box, crop.size)  # Delete this line with it.
         if pixels is None:
             whole = np.array(read_image(data, self.bit_depth))
@@ -79,14 +79,25 @@ class TrainingView:
             pixels = whole[top : top + height, left : left + width]
         return self.finish(torch.from_numpy(pixels).permute(2, 0, 1), crop.size)
 
+    def box(self, crop: Crop, height: int, width: int) -> tuple[int, int, int, int]:
+        """The top, left, height and width of the part that is seen."""
+        return random_box(height, width, crop.min_scale) if self._fit == "own" else (0, 0, height, width)
+
     def finish(self, image: Tensor, size: int) -> Tensor:
         """Resizes and augments an image that is cropped already, on whichever device it is."""
+        sides = [size, size]
+        if self._fit == "pad":
+            sides = [max(1, round(side / (max(image.shape[1:]) / size))) for side in image.shape[1:]]
         if image.is_cuda:
-            image = v2.functional.resize(image, [size, size], v2.InterpolationMode(self._filter))
+            image = v2.functional.resize(image, sides, v2.InterpolationMode(self._filter))
         else:  # With the colours innermost, torch resizes bytes with vector instructions.
             batch = image[None].contiguous(memory_format=torch.channels_last)
             smooths = self._filter != "nearest-exact"
-            image = torch.nn.functional.interpolate(batch, size, mode=self._filter, antialias=smooths)[0]
+            image = torch.nn.functional.interpolate(batch, sides, mode=self._filter, antialias=smooths)[0]
+        if self._fit == "pad":
+            tall, wide = size - sides[0], size - sides[1]
+            margins = [wide // 2, tall // 2, wide - wide // 2, tall - tall // 2]
+            image = v2.functional.pad(image, margins, self._mean)
         if self._flips and random.random() < 0.5:
             image = image.flip(2)
         for transform in self._transforms:

@@ -98,9 +98,19 @@ class Classifier(nn.Module):
 
 def viewed(card: Card, options: ViewOptions) -> Card:
     """The card with the evaluation size and crop that the flags give."""
+    if options.fit != "own":
+        whole = replace(card, size=options.eval_size or card.size, crop=1.0, rectangular=False)
+        return replace(whole, crop_mode="squash" if options.fit == "squash" else "border")
     rectangular = card.rectangular if options.rectangular is None else options.rectangular
     size, crop = options.eval_size or card.size, options.eval_crop or card.crop
     return replace(card, size=size, crop=crop, rectangular=rectangular)
+
+
+def unused_by_fit(options: ViewOptions) -> dict[str, str]:
+    """The flags that shape a crop, where there is none."""
+    names = ["min_scale", "eval_crop", "rectangular"]
+    names += ["phases"] * any("scale" in phase for phase in getattr(options, "phases", ()))
+    return dict.fromkeys(names * (options.fit != "own"), f"--fit is {options.fit}, and only --fit own crops")
 
 
 def first_weights(config: Config) -> tuple[Card, Weights]:

@@ -22,11 +22,13 @@ from common.images.sets import Images, choose_depth, load_scored, peaks_of
 from common.runtime import InputError
 from common.serving.onnx import write_onnx
 from common.settings import Machine
+from common.settings.unused import refuse_given
 from common.training import (
     AveragePrecision,
     Input,
     Scores,
     class_metrics,
+    confidence_of,
     predict_file,
     predict_set,
     read_weights,
@@ -37,7 +39,7 @@ from common.training import (
 from common.world import World
 from recipes.imagenet.config import EvalConfig, PredictConfig
 from recipes.imagenet.data import Viewed, centre_view, stack
-from recipes.imagenet.model import Classifier, viewed
+from recipes.imagenet.model import Classifier, unused_by_fit, viewed
 
 Row = dict[str, Any]
 
@@ -57,8 +59,12 @@ def score(model: Classifier, images: Images, machine: Machine, world: World) -> 
         else:
             losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none").tolist()
         for row, truth, loss in zip(scores, truths, losses, strict=True):
-            label = [classes[n] for n in np.flatnonzero(truth)] if multi_label else classes[truth]
-            yield pixels.likeliest(row, classes, multi_label) | {"label": label, "loss": loss}
+            if multi_label:  # In the prediction's order, so that the two are equal where it is right.
+                label: Any = [classes[n] for n in sorted(np.flatnonzero(truth), key=lambda n: -row[n])]
+            else:
+                label = classes[truth]
+            judged = {"confidence": confidence_of(row, multi_label), "label": label, "loss": loss}
+            yield pixels.likeliest(row, classes, multi_label) | judged
 
     with AveragePrecision(world) as precision:
         rows = _rows(model, describe, images, machine, world)
@@ -122,6 +128,8 @@ def to_onnx(folder: Path, out: Path) -> Path:
 
 
 def _load(folder: Path | None, options: EvalConfig | PredictConfig) -> Classifier:
+    for name, reason in unused_by_fit(options).items():
+        refuse_given(options, [name], reason)
     source = folder or str(options.model)
     if folder:
         card, weights = Card.load(folder), read_weights(folder)
@@ -158,11 +166,13 @@ class _Named(Viewed):
     """A shard has each name beside its image, so a rank that asked later would read all images again."""
 
     def __getitem__(self, row: Any) -> Any:
-        return *super().__getitem__(row), self.images.name(row)
+        image, label = super().__getitem__(row)
+        ids = {} if isinstance(self.images, GivenFiles) else {"id": self.images.row_id(row)}
+        return image, label, {"file": self.images.name(row), **ids}
 
 
-def collate_by_shape(rows: list[tuple[Tensor, int, str]]) -> tuple[list[Tensor], Tensor, Tensor, list[str]]:
-    """A batch for each aspect ratio; then each row's place in those, its label and its name."""
+def collate_by_shape(rows: list[tuple[Tensor, int, Row]]) -> tuple[list[Tensor], Tensor, Tensor, list[Row]]:
+    """A batch for each aspect ratio; then each row's place in those, its label and its names."""
     images, labels, names = zip(*rows, strict=True)
     order = sorted(range(len(rows)), key=lambda place: images[place].shape)
     batches = [stack(list(alike)) for _, alike in groupby((images[place] for place in order), Tensor.size)]
@@ -181,7 +191,7 @@ def _rows(
     def predict(model: Classifier, batch: Any) -> Iterator[Row]:
         by_shape, places, labels, names = batch
         logits = torch.cat([model(alike) for alike in by_shape])[places].float()
-        return ({"file": name, **row} for name, row in zip(names, describe(logits, labels), strict=True))
+        return (named | row for named, row in zip(names, describe(logits, labels), strict=True))
 
     dataset = _Named(images, partial(centre_view, model.card))
     # cuDNN would search anew for each of the many shapes of rectangular batches.

@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,25 +22,37 @@ from common.images.networks import Card, with_synchronised_norms
 from common.images.sets import load_corpus
 from common.runtime import InputError
 from common.training import (
+    Exhibit,
     Indexable,
     Objective,
     Picture,
+    Scores,
     Task,
     Validation,
     choose_metric,
     kept_preprocessing,
     seed_weights,
+    show_mistakes,
     train,
 )
 from common.world import World
 from recipes.imagenet.config import Config, Crop
 from recipes.imagenet.data import Noise, TrainingView, Viewed, collate, mixed, sample_batch
-from recipes.imagenet.model import Classifier, first_weights, unused_beside, viewed
+from recipes.imagenet.model import Classifier, first_weights, unused_beside, unused_by_fit, viewed
 from recipes.imagenet.predict import METRICS, MULTI_LABEL_METRICS, score
 
 log = logging.getLogger(__name__)
 
-_FOR_FILES = ("store_cache", "gpu_decode", "flip", "augment", "erase", "min_scale", *vars(SplitOptions()))
+_FOR_FILES = (
+    "store_cache",
+    "gpu_decode",
+    "flip",
+    "augment",
+    "erase",
+    "min_scale",
+    "balance_classes",
+    *vars(SplitOptions()),
+)
 _UNUSED_BY_NOISE = dict.fromkeys(_FOR_FILES, "--data synthetic reads no images")
 
 
@@ -86,7 +98,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     model, sizes = Classifier(card, config.drop_path), [phase.size.size for phase in phases]
     log.info("%s, trained at %s pixels and scored at %d", card.architecture, str(sizes)[1:-1], card.size)
     inputs = corpus.digests if corpus else {"the data": "synthetic"}
-    unused = corpus.unused if corpus else _UNUSED_BY_NOISE
+    unused = (corpus.unused if corpus else _UNUSED_BY_NOISE) | unused_by_fit(config)
     added = model.take(weights, origin.classes, config.init_from or config.model) if weights else []
     if weights:
         inputs["the first weights"] = digest_arrays(weights.values())
@@ -118,12 +130,21 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         numbers = [label] if isinstance(label, int) else np.flatnonzero(label).tolist()
         return [corpus.train.name(row), "|".join(classes[number] for number in numbers)]
 
+    def mistake(number: int, row: Mapping[str, Any]) -> dict[str, Any]:
+        image = model.card.read(next(iter(scored.values())).read(number)[0])
+        shown = {name: row[name] for name in ("label", "prediction", "confidence", "file")}
+        return {"image": Picture.thumbnail(row["file"], image), **shown}
+
+    def show(scores: Scores | None) -> list[Exhibit]:
+        return [*show_mistakes(scores, mistake), *_augmented_batch(dataset, len(classes), config)]
+
     task = Task(
         recipe=__package__,
         inputs=inputs,
         unused=unused | ({"pretrained": "--fork goes on with its parent's weights"} if config.fork else {}),
         dataset=undecoded or dataset,
         collate=gpu_jpeg.collate if undecoded else collate,
+        weights=corpus.balanced_weights() if corpus and config.balance_classes else None,
         phases=phases,
         repeats=config.repeats,
         min_rows=2,
@@ -141,7 +162,8 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         exported_part="network",
         reload=Classifier.load,
         describe=describe if corpus else None,
-        show=lambda _: _augmented_batch(dataset, len(classes), config),
+        row_id=corpus.train.row_id if corpus else None,
+        show=show,
     )
     return model, task
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from common.cli import train_as_script
 from common.files import digest_arrays
+from common.images.grey import grey_id
 from common.runtime.runs import model_folder
 from common.training import Objective, Task, Validation, save_weights, seed_weights, train
 from common.world import World
@@ -45,6 +46,8 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         evaluations={name: partial(score, model, rows, config, world) for name, rows in scored.items()},
         validation=Validation.on({"val"} & scored.keys(), "accuracy"),
         describe=lambda row: [int(labels[row])],
+        row_id=lambda row: grey_id(images[row], int(labels[row])),
+        show=corpus.show_mistakes,
         export=lambda folder: save_weights(model, folder),
     )
     return model, task

@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from common.files import ModelCard, Ragged, Splits, account, digest_source, hold_out, in_order, write_ragged
+from common.files import (
+    ModelCard,
+    Ragged,
+    Splits,
+    account,
+    digest_source,
+    hold_out,
+    in_order,
+    row_id,
+    write_ragged,
+)
 from common.formats.tagged import PLAIN_TABLE, find_tagged, read_tagged
 from common.formats.texts import Example
 from common.runtime import InputError
@@ -58,12 +68,24 @@ class Windows:
     """The training rows: each window's tokens, and their targets."""
 
     stored: Ragged
+    sentences: Sequence[Example]
 
     def __len__(self) -> int:
         return len(self.stored)
 
     def __getitem__(self, row: int) -> Row:
         return self.stored[row], self.stored[row][:, 1]
+
+    def row_id(self, row: int) -> str:
+        """That of the window's sentence."""
+        _, words, tags = self.sentences[self._sentence_numbers[row]]
+        return row_id(words, tags)
+
+    @cached_property
+    def _sentence_numbers(self) -> list[int]:
+        # Each word has a target in one window, and they keep their order.
+        counted = np.cumsum([(self.stored[row][:, 1] >= 0).sum() for row in range(len(self))])
+        return list(np.cumsum([len(each.texts) for each in self.sentences]).searchsorted(counted))
 
 
 def load_corpus(config: Config, tokenizer: Any, max_length: int) -> tuple[Corpus, Card]:

@@ -1,6 +1,6 @@
-"""The tagger: an encoder with a head on each token, its loss, and the tags that it gives."""
+"""The tagger: an encoder with a head on each token, its loss, and the scores that it gives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -44,16 +44,15 @@ class Tagger(TextModel):
         super().save(folder)
         self.card.save(folder)
 
-    def tag(
+    def scores(
         self, texts: Sequence[Sequence[str]], machine: Machine, world: World
-    ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
-        """Yields the tags of each text's words, and their probabilities. A text may have any length."""
+    ) -> list[NDArray[np.float32]]:
+        """For each text, of any length, each word's log-probability of each tag."""
         parts = [np.zeros((0, len(self.card.tags)), np.float32)]
         if rows := list(rows_of(((words, [0] * len(words)) for words in texts), self.tokenizer, self.card)):
             batching = self.batching(machine, [len(window) for window, _ in rows])
             parts = predict_rows(self.model, _scores, rows, world=world, **batching)
-        for scores in np.split(np.concatenate(parts), np.cumsum(list(map(len, texts))))[:-1]:
-            yield self.card.decoder.tags(scores)
+        return np.split(np.concatenate(parts), np.cumsum(list(map(len, texts))))[:-1]
 
 
 def _scores(model: Any, batch: Batch) -> list[NDArray[np.float32]]:

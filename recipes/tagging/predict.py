@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from common.files import row_id
 from common.formats.tagged import find_tagged
 from common.formats.texts import Example, TextColumns
 from common.runtime.runs import write_record
@@ -22,11 +23,20 @@ from recipes.tagging.model import Tagger
 
 def score(tagger: Tagger, sentences: Sequence[Example], machine: Machine, world: World) -> Scores:
     """Scores whole entities as seqeval does, and single words."""
-    tagged = tagger.tag([sentence.texts for sentence in sentences], machine, world)
-    rows: list[dict[str, Any]] = [
-        {"line": line, "words": words, "prediction": tags, "label": list(label)}
-        for (line, words, label), (tags, _) in zip(sentences, tagged, strict=True)
-    ]
+    scored = tagger.scores([sentence.texts for sentence in sentences], machine, world)
+    numbers, rows = {tag: number for number, tag in enumerate(tagger.card.tags)}, list[dict[str, Any]]()
+    for (line, words, label), scores in zip(sentences, scored, strict=True):
+        tags, chances = tagger.card.decoder.tags(scores)
+        row = {
+            "line": line,
+            "id": row_id(words, label),
+            "words": words,
+            "prediction": tags,
+            "label": list(label),
+        }
+        # A sum, so that a long sentence does not hide a wrong tag. A tag that the model lacks has no loss.
+        loss = -sum(float(scores[at, numbers[tag]]) for at, tag in enumerate(label) if tag in numbers)
+        rows.append(row | {"confidence": round(float(chances.min(initial=1)), 4), "loss": loss})
     spans = tagger.card.decoder.spans
     truth, found = (
         {(n, *span): kind for n, row in enumerate(rows) for span, kind in spans(row[key]).items()}
@@ -63,8 +73,8 @@ def predictor(
     def find_spans(texts: Sequence[str]) -> list[dict[str, Any]]:
         require_texts(texts)
         split = [tagging.split_words(text, pattern) for text in texts]
-        tagged = tagger.tag([[word for word, _ in words] for words in split], config, world)
-        each = zip(texts, split, tagged, strict=True)
+        scored = tagger.scores([[word for word, _ in words] for words in split], config, world)
+        each = zip(texts, split, map(tagger.card.decoder.tags, scored), strict=True)
         return [tagger.card.decoder.row(text, words, *tags) for text, words, tags in each]
 
     return find_spans

@@ -9,10 +9,19 @@ from torch import nn
 from common.cli import train_as_script
 from common.files import Ragged
 from common.text import Encoder, count_targets, use_cpu_dropout
-from common.training import Objective, Task, Validation, choose_metric, seed_weights, show_mistakes, train
+from common.training import (
+    Marked,
+    Objective,
+    Task,
+    Validation,
+    choose_metric,
+    seed_weights,
+    show_mistakes,
+    train,
+)
 from common.world import World
 from recipes.tagging.config import Config
-from recipes.tagging.data import Windows, load_corpus
+from recipes.tagging.data import Card, Windows, load_corpus
 from recipes.tagging.model import Tagger, loss_sum
 from recipes.tagging.predict import score
 
@@ -22,6 +31,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     encoder = Encoder.of_run(config.model, config, world)
     corpus, card = load_corpus(config, encoder.tokenizer, encoder.fitting_length(config.max_length))
     windows = Ragged(corpus.folder / "windows")
+    dataset = Windows(windows, corpus.train)
     metrics = ("f1", "precision", "recall", "accuracy") if card.transitions else ("accuracy",)
     metric = choose_metric(config.metric, metrics[0], metrics)
 
@@ -41,7 +51,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         recipe=__package__,
         inputs=corpus.digests | {"the model (--model or --init-from)": encoder.identity()},
         unused=unused,
-        dataset=Windows(windows),
+        dataset=dataset,
         collate=tagger.for_training(world.device),
         lengths=windows.lengths,
         # The mean is over the words of the whole step, so a long sentence counts for more.
@@ -53,15 +63,21 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         validation=Validation.on(corpus.validation, metric),
         export=tagger.save,
         reload=lambda folder: Tagger.load(folder).model,
-        show=partial(show_mistakes, cells=mistake),
+        show=partial(show_mistakes, cells=partial(mistake, card)),
         describe=describe,
+        row_id=dataset.row_id,
         **encoder.task_fields(tagger.model, card.max_length),
     )
     return tagger.model, task
 
 
-def mistake(_: int, row: Mapping[str, Any]) -> dict[str, Any]:
-    return {"line": row["line"]} | {key: marked(row["words"], row[key]) for key in ("label", "prediction")}
+def mistake(card: Card, _: int, row: Mapping[str, Any]) -> dict[str, Any]:
+    """The sentence twice, with the spans that only the label has, and those that only the prediction has."""
+    cells = {"line": row["line"], "confidence": row["confidence"]}
+    for key, other in (("label", "prediction"), ("prediction", "label")):
+        own = card.decoder.spans(row[key]).items() - card.decoder.spans(row[other]).items()
+        cells[key] = Marked(row["words"], dict(own))
+    return cells
 
 
 def marked(words: Sequence[str], tags: Sequence[str]) -> str:

@@ -263,3 +263,15 @@ def test_the_report_shows_the_surest_mistakes_with_users_text_escaped(encoder, t
     report = (tmp_path / "run/report.html").read_text()
     assert "<td>3</td><td>&lt;b&gt;</td><td>&lt;i&gt;</td>" in report and "blue &lt;" in report
     assert "<td>2</td><td>&lt;" not in report and "<b>" not in report
+
+
+@pytest.mark.parametrize("above", [[], ["text", "a blue house"]], ids=["no header", "a header"])
+@pytest.mark.parametrize("mark", [", ", ",", "; "])
+def test_texts_with_bare_commas_are_never_predicted_in_part(run, above, mark, tmp_path):
+    texts = [f"red{mark}the cat is here {'very ' * number}old" for number in range(14)]
+    (source := tmp_path / "texts.csv").write_text("\n".join(above + texts))
+    options = {"input": source, "output": tmp_path / "out.jsonl", "keep_columns": True}
+    with pytest.raises(InputError, match="--delimiter tab"):
+        predict(run / "final", PredictConfig(**options), CPU)
+    predict(run / "final", PredictConfig(**options, delimiter="tab"), CPU)
+    assert [next(iter(row.values())) for row in lines(tmp_path / "out.jsonl")] == above[1:] + texts

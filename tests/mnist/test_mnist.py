@@ -238,3 +238,18 @@ def test_load_refuses_a_table_which_would_give_its_column_names(run):
 def test_prepare_refuses_a_flag_that_training_would(tmp_path):
     with pytest.raises(InputError, match="--encoding would do nothing"):
         train(write_stripes(tmp_path / "data"), tmp_path / "run", "--encoding", "cp1250", "--plan-only")
+
+
+@pytest.mark.parametrize("given", [{"skip_bad_rows": True}, {"take_split": "train"}, {"class_depth": 2}])
+def test_flags_for_tables_and_image_files_are_refused_with_idx_files(given, tmp_path):
+    write_stripes(tmp_path)
+    ((name, value),) = given.items()
+    flag = f"--{name.replace('_', '-')}"
+    flags = ["--data", tmp_path, "--out", tmp_path / "run", flag, *[value] * (value is not True)]
+    with pytest.raises(InputError, match=f"{flag} would do nothing"):
+        train_recipe("mnist", flags)
+    with pytest.raises(InputError, match=f"{flag} would do nothing"):
+        evaluate(tmp_path / "run", EvalConfig(data=tmp_path, **given), CPU)
+    images = tmp_path / "t10k-images-idx3-ubyte"
+    with pytest.raises(InputError, match="--include would do nothing"):
+        predict(tmp_path / "run", PredictConfig(input=images, output=tmp_path / "a.csv", include=("a",)), CPU)

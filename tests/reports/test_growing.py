@@ -109,7 +109,13 @@ def scored_in_pieces(at_once, world):
 
     with patch.object(evaluation, "predict_rows", wraps=evaluation.predict_rows) as predicted:
         rows = predict_set(
-            nn.Identity(), describe, range(23), machine, world, lengths=range(1, 24), lines=range(2, 25)
+            nn.Identity(),
+            describe,
+            range(23),
+            machine,
+            world,
+            lengths=range(1, 24),
+            known=lambda row: {"line": row + 2},
         )
     sizes = [len(call.kwargs["rows"]) for call in predicted.call_args_list]
     return sizes, list(rows), rows[-1], rows[4:6]

@@ -42,7 +42,9 @@ def test_the_command_writes_a_page_with_a_colour_for_each_group(runs, tmp_path):
     page = (tmp_path / "runs.html").read_text()
     assert "0 1 2" in output and "train.log is no run folder" in output and "<b>" not in page
     drawn = base64.b64decode(re.search('base64,([^"]+)', page)[1]).decode()
-    assert "--lr 0.001" in drawn and "--lr 0.01<" in drawn and "#ff7f0e" in drawn and "#2ca02c" not in drawn
+    legend = re.findall(r'color: (#\w+)">.*?--lr</span> ([\d.]+)<', page)
+    assert legend == [("#1f77b4", "0.001"), ("#ff7f0e", "0.01")]
+    assert "#ff7f0e" in drawn and "#2ca02c" not in drawn
 
 
 def test_runs_that_are_unfinished_or_on_other_data_are_no_further_seeds(runs, tmp_path):

@@ -31,7 +31,10 @@ def test_the_run_resumes_with_the_steps_that_it_would_have_taken(flags, caplog):
     assert "resuming after step 3 of 9" in caplog.text
     assert lines(run / "trace.jsonl") == lines(expected / "trace.jsonl")
     assert losses(run) == pytest.approx(losses(expected), abs=1e-3)
-    assert lines(run / "predictions.jsonl") == lines(expected / "predictions.jsonl")
+    predictions = [
+        {key: row[key] for key in ("prediction", "label")} for row in lines(run / "predictions.jsonl")
+    ]
+    assert predictions == lines(expected / "predictions.jsonl")
 
 
 def test_the_finished_run_is_scored_and_compared(tmp_path):

@@ -26,7 +26,7 @@ def test_the_report_has_the_scores_and_needs_no_network(tmp_path):
     report, last = (tmp_path / "report.html").read_text(), lines(tmp_path / "metrics.jsonl")[-1]
     assert f"<td>{last['eval']['accuracy']:.4g}</td>" in report and 0 < last["data_wait"] < 1
     assert "learning rate" in drawings(report) and "validation" not in drawings(report)  # It has one dot.
-    assert report.count("src=") == report.count('src="data:') == 4 and "<nothing>" not in report
+    assert report.count("src=") == report.count('src="data:') == 8 and "<nothing>" not in report
 
 
 def test_a_slow_input_is_named_once_and_not_while_workers_start(tmp_path, caplog):

@@ -20,7 +20,7 @@ from common.images.index import plain_jpeg
 from common.images.pixels import read_image
 from common.runtime import InputError
 from recipes.imagenet.config import Crop
-from recipes.imagenet.data import TrainingView, random_box, stack
+from recipes.imagenet.data import TrainingView, stack
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def decode_batch(rows: list[Undecoded], view: TrainingView, device: torch.device
                 pixels = np.array(read_image(row.data, view.bit_depth))
                 image = torch.tensor(pixels, device=device).permute(2, 0, 1)
             seed_generators(row.seed)
-            top, left, height, width = random_box(image.shape[1], image.shape[2], row.crop.min_scale)
+            top, left, height, width = view.box(row.crop, image.shape[1], image.shape[2])
             views.append(view.finish(image[:, top : top + height, left : left + width], row.crop.size))
     return stack(views)
 
