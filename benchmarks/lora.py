@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def main(_: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
-    settings = Settings(global_batch=1, max_steps=2, lora_rank=8, precision="bf16", cuda_graphs=False)
+    settings = Settings(global_batch=1, max_steps=1, lora_rank=8, precision="bf16", cuda_graphs=False)
     objective = Objective(lambda model, rows: {"loss": model(rows, labels=rows).loss}, {"loss": len})
     task = Task(
         recipe="own", inputs={}, dataset=torch.arange(16).view(2, 8), objective=objective, export=print
@@ -27,7 +27,8 @@ def main(_: Path) -> None:
     began = time.process_time()
     run = TaskRun(model, task, settings, World(choose_device("auto")))
     print(f"setting up: {time.process_time() - began:.1f} core-seconds")
-    for step in run.steps(max_steps=1):
+    run.progress.total = 1
+    for step in run.steps():
         print(f"the first loss: {run.take(step).loss}")
     print(f"weights: {sum(each.nbytes for each in model.parameters()) / 1e6:.0f} MB")
     if run.device.type == "cuda":

@@ -95,6 +95,8 @@ class Config(Files, Splitting, Search, Settings):
     """Refuse a vocabulary to which a larger fraction of the targets' tokens is unknown."""
     temperature: Annotated[float, Meta(gt=0)] | None = None
     """Draw directions by their size to the power of 1/T. Default: each pair once an epoch."""
+    replacement: bool = changed_default(False, was=True)
+    """With --temperature: a pair may come again before all others of its direction have come."""
 
     min_length: Whole = 1
     """Drop training pairs with a side of fewer subwords."""

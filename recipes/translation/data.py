@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from common.data import mixing_weights
+from common.data import Mixture, mixing_weights
 from common.files import ModelCard, Ragged, account, cached, digest_source, on_disk, write_ragged
 from common.formats import parallel
 from common.formats.parallel import Corpus, Direction, PairSet
@@ -141,9 +141,10 @@ class TokenPairs:
         """Each pair's source and target length, from a file that all ranks of a machine map."""
         return np.asarray(np.memmap(self._folder / "lengths", np.int64, "r")).reshape(-1, 2)
 
-    def weights(self, temperature: float | None) -> NDArray[np.float64] | None:
+    def weights(self, temperature: float | None, replacement: bool) -> Mixture | NDArray[np.float64] | None:
         """For drawing small directions more often."""
-        return mixing_weights(list(map(range, self._sizes)), temperature=temperature) if temperature else None
+        mix = mixing_weights if replacement else Mixture
+        return mix(list(map(range, self._sizes)), temperature=temperature) if temperature else None
 
 
 def _key(pairs: PairSet) -> list[Any]:

@@ -69,6 +69,8 @@ def unused(
 ) -> Iterator[tuple[str, str]]:
     """The settings that do nothing in this run, each with the reason."""
     yield "split_duplicates", "the copies of a held-out pair always leave the training data"
+    if not config.temperature:
+        yield "replacement", "there is no --temperature"
     if not corpus.train[0].held_out:
         yield "split_seed", "no pairs are held out"
     if not any(table_format(pairs.paths[0]) for pairs in corpus.train + corpus.val + corpus.test):
@@ -114,7 +116,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
         dataset=dataset,
         collate=data.Collator(tokenizer.pad_token_id, *shapes),
         lengths=dataset.lengths,
-        weights=dataset.weights(config.temperature),
+        weights=dataset.weights(config.temperature, config.replacement),
         # The step divides by the target tokens of all ranks, so a long sentence counts for more.
         objective=Objective(sums, counts={"loss": data.count_targets}),
         named_rows={"tokens": vocabulary.token_rows(model, tokenizer)},

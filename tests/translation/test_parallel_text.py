@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from common.data import Plan
 from common.formats import parallel
 from common.runtime.errors import InputError
 from common.text import vocabulary
@@ -289,7 +290,10 @@ def test_the_ratio_spares_a_word_of_several_subwords(tokenizer, tmp_path):
 def test_temperature_evens_out_the_directions(tokenizer, tmp_path):
     for language, count in (("de", 90), ("fr", 10)):
         write_lines(tmp_path / f"train.en-{language}.tsv", ["cat\tHund."] * count)
-    weights = tokenised(tmp_path, tokenizer, "de,fr").weights(temperature=2)
+    pairs = tokenised(tmp_path, tokenizer, "de,fr")
+    rows = next(Plan(100, global_batch=100, weights=pairs.weights(2, replacement=False)).steps()).rows
+    assert len(set(rows[rows < 90])) == (rows < 90).sum() == 75
+    weights = pairs.weights(2, replacement=True)
     assert np.add.reduceat(weights, [0, 90]) / weights.sum() == pytest.approx([0.75, 0.25])
 
 
