@@ -18,6 +18,7 @@ from common.checking.replay import replay
 from common.cli.options import training_settings
 from common.core import checkpoints
 from common.runtime.errors import InputError, Stopped
+from common.serving import load
 from common.settings import Settings
 from common.training import Objective, Scores, Task, Validation, fine_tuning, train
 from common.training.base_weights import BaseWeights
@@ -250,3 +251,24 @@ def test_a_step_is_replayed_to_the_bit(tmp_path, capsys):
     train_recipe("bert", flags := [*flags, "--out", tmp_path / "run"])
     replay("recipes.bert.train", 4, 1, training_settings("recipes.bert", list(map(str, flags))), CPU)
     assert "has the run's bits in steps 3 to 4" in capsys.readouterr().out
+
+
+def test_a_stopped_run_predicts_as_its_final_model_would(tmp_path):
+    flags = [*tiny("bert", tmp_path)[1], "--lora-rank", 2, "--precision", "bf16", "--schedule", "constant"]
+    transformers.AutoModel.from_pretrained(tmp_path / "encoder").bfloat16().save_pretrained(
+        tmp_path / "encoder"
+    )
+    for name, steps in {"stopped": 4, "ended": 2}.items():
+        more = ["--warmup", 0, "--max-steps", steps, "--stop-at", 2, "--out", tmp_path / name]
+        train_recipe("bert", [*flags, *more])
+    assert load(tmp_path / "stopped")(["a red cat"]) == load(tmp_path / "ended")(["a red cat"])
+
+
+@pytest.mark.gpu("any")
+@pytest.mark.parametrize(("shard", "precision"), [(False, "bf16"), (True, "bf16"), (False, "fp16")])
+def test_on_a_gpu_the_merged_model_is_made_on_the_host(shard, precision, source, tmp_path):
+    settings = replace(HALF, out=tmp_path, shard=shard, precision=precision, max_steps=6)
+    for step in (3, None):
+        on_ranks(2 if shard else 1, tuned_on_a_rank, source, replace(settings, stop_at=step), on_gpus=True)
+    assert len(saved(tmp_path)["model"]) == 8
+    assert_peft_agrees(opened(source), opened(tmp_path / "final"), tmp_path, input_ids=TOKENS)
