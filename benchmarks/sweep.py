@@ -1,7 +1,8 @@
 """A sweep of 2 rates and 3 folds, beside the same `samestep train` commands in a loop.
 
-MiniLM-L6 trains on ten of banking77's intents. Each contender starts without a cache, and may use all cores.
-`python -m benchmarks.sweep DATA --exact --micro-batches 1` also checks that both give the same weights.
+MiniLM-L6 trains for an epoch on ten of banking77's intents. Each side starts without a cache, and may use all
+cores. Flags may follow, as in `python -m benchmarks.sweep DATA --epochs 3`. With `--exact --micro-batches 1`,
+both sides must give the same weights.
 """
 
 import os
@@ -45,7 +46,8 @@ def race(flags: list[object]) -> None:
 
 
 def main(data: Path, *flags: str) -> None:
-    race(["--preset", "laptop", "--data", data / "text/tiny-banking10", "--device", "cpu", *flags])
+    usual = ["--preset", "laptop", "--epochs", "1", "--device", "cpu"]
+    race([*usual, "--data", data / "text/tiny-banking10", *flags])
 
 
 if __name__ == "__main__":

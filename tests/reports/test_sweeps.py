@@ -151,6 +151,15 @@ def test_folds_are_pooled_by_their_rows_and_a_missing_one_wins_nothing(runs, tmp
     ]
 
 
+def test_a_setting_is_listed_only_for_the_runs_that_use_it(runs, tmp_path):
+    usual = ["--max-steps", 1, "--lr", 0.001]
+    for seed in (1, 2):
+        train_recipe("mnist", [*usual, "--holdout", 0.1, "--split-seed", seed, "--out", tmp_path / str(seed)])
+    assert "--split-seed" not in Sweep([runs[0], tmp_path / "1"]).table().columns
+    differences = Sweep([runs[0], tmp_path / "1", tmp_path / "2"]).differences
+    assert sorted(each["--split-seed"] for each in differences) == ["", "1", "2"]
+
+
 def test_changed_defaults_that_do_nothing_are_no_difference(runs, tmp_path):
     older = shutil.copytree(runs[0], tmp_path / "older")
     record = json.loads((older / "run.json").read_text())
