@@ -11,7 +11,7 @@ from typing import NamedTuple
 Points = list[tuple[int, float]]
 """Steps and values."""
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 20, 28, 30
+_LEFT, _RIGHT, _TOP, _BOTTOM = 68, 14, 28, 30
 _MOST_POINTS, _MOST_DOTS = 1000, 30
 
 

@@ -30,8 +30,9 @@ td img { display: block; max-width: none; }
 .long { overflow-wrap: anywhere; min-width: 16em; }
 .legend { display: inline-block; margin-right: 1.5em; }
 mark { background: #ffe9a8; border-radius: .2em; padding: 0 .2em; }
-mark small { font-weight: bold; color: #7a4a00; }
+mark small { font-weight: bold; color: #7a4a00; white-space: nowrap; }
 @media (max-width: 40em) {
+  table { font-size: .85em; }
   th, td { padding-right: .7em; }
   /* A sentence or a picture leaves no room for other columns, so each row becomes a block. */
   .blocks tbody, .blocks td { display: block; border: 0; padding: 0; min-width: 0; overflow-wrap: anywhere; }

@@ -65,8 +65,8 @@ def write_report(
         section(Listing("Validated once", ["", "value", "step"], validated))
         if validated and not summaries
         else "",
-        element("h2", "By step") + draw_grid([("", curves)]) if curves else "",
         *map(section, exhibits),
+        element("h2", "By step") + draw_grid([("", curves)]) if curves else "",
         element("h2", "To repeat the run") + element("pre", command) if command else "",
         section(Listing("Settings", ["name", "value"], given)),
     ]
