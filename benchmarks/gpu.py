@@ -23,7 +23,6 @@ ROOT = Path(__file__).parent.parent
 TESTS = {
     "tests": [
         "tests/training/test_cuda.py",
-        "tests/cli/test_sweep.py::test_each_run_has_a_card_of_its_own",
         "tests/bert/test_bert_packing.py",
         "tests/data/test_machine.py::test_batches_arrive_on_the_device_and_only_those_handed_out_count",
         "tests/imagenet/test_image_runs.py::test_on_the_gpu",

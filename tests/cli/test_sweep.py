@@ -123,7 +123,8 @@ def test_each_run_has_a_card_of_its_own(work):
     process.terminate()
     assert "3 runs, 2 at a time" in finish(process, 75) and cards == ["1", "0"]
     for seed in (0, 1):
-        assert "; cuda in " in (log := (work / f"out/logs/seed={seed}.log").read_text())
+        log = (work / f"out/logs/seed={seed}.log").read_text()
+        assert "; cuda in " in log
         assert_saved_at_its_last_step(work / f"out/seed={seed}", log)
 
 
