@@ -29,7 +29,7 @@ def main(_: Path) -> None:
     print(f"setting up: {time.process_time() - began:.1f} core-seconds")
     run.progress.total = 1
     for step in run.steps():
-        print(f"the first loss: {run.take(step).loss}")
+        run.take(step)
     print(f"weights: {sum(each.nbytes for each in model.parameters()) / 1e6:.0f} MB")
     if run.device.type == "cuda":
         print(f"the GPU's peak: {torch.cuda.max_memory_allocated() / 1e6:.0f} MB")
