@@ -26,6 +26,7 @@ NAMES = (
     "audit",
     "data",
     "saving",
+    "lora",
     "sharding",
     "startup",
     "growth",
