@@ -186,6 +186,7 @@ def test_a_checkpoint_holds_only_what_is_trained_and_resumes_on_more_ranks(sourc
     assert weights_hash(run) == weights_hash(whole)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_resumes_on_another_size_with_the_same_bits(source, tmp_path):
     first, second = (replace(HALF, shard=True, out=tmp_path / name) for name in "ab")
     on_ranks(2, tuned_on_a_rank, source, replace(first, stop_at=2))
