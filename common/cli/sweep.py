@@ -26,7 +26,7 @@ from common.files.digest import digest_value
 from common.files.outputs import check_file, check_new_folder, keep_receipt
 from common.files.store_paths import without_credentials
 from common.reports.mislabelled import rank_mislabelled
-from common.reports.sweep import UNRANKED, Run, Sweep
+from common.reports.sweep import Run, Sweep
 from common.runtime import launched, process, stopping
 from common.runtime.atomic import writing
 from common.runtime.errors import InputError, RunFailed, Stopped
@@ -38,6 +38,7 @@ from common.settings.machine import Launch
 _RECORD, _PAGE, _RANKING, _LOGS = "sweep.json", "sweep.html", "mislabelled.tsv", "logs"
 _THE_SAME_FOR_ALL = {*(each.name for each in fields(Launch)), "out", "device", "time_limit", "plan_only"}
 _LONGEST_VALUE = 40
+_UNRANKED = "warning: without a validation set, the runs can't be ranked. --folds or --holdout makes one."
 
 Command = Callable[[], NoReturn]
 """Runs the `samestep` command that sys.argv holds, and exits."""
@@ -254,19 +255,21 @@ def _run(job: _Job, slot: _Slot, package: str, command: Command | None) -> NoRet
 def _tell(job: _Job, place: str, said: set[str]) -> None:
     """Says how a run has ended, with those of its warnings and errors that no other run has had."""
     lines = job.log.read_text(errors="replace").splitlines()
-    news = [line for line in lines if line.startswith("warning: ")]
+    # Runs give the same warning with other figures.
+    news = {re.sub(r"[\d.,]+", "", line): line for line in lines if line.startswith("warning: ")}
     if job.status == Stopped.status:
         outcome = "stopped"
     elif job.status:
         outcome = "failed" if job.status > 0 else f"was killed by signal {-job.status}, perhaps for memory"
         errors = [number for number, line in enumerate(lines) if line.startswith("error: ")]
-        news += ["\n".join(lines[errors[0] :])] if errors else [f"See {job.log}."]
+        error = "\n".join(lines[errors[0] :]) if errors else f"See {job.log}."
+        news[error] = error
     elif (score := (run := Run.read(job.folder)).validated) is not None:
         outcome = f"has validation {run.results['metric']} {score:.4g}"
     else:
         outcome = "has finished"
-        news += [] if run.results.get("best") else [f"warning: {UNRANKED}"]
-    _say(f"{place} {job.folder.name} {outcome}", *(each for each in dict.fromkeys(news) if each not in said))
+        news |= {} if run.results.get("best") else {_UNRANKED: _UNRANKED}
+    _say(f"{place} {job.folder.name} {outcome}", *(text for kind, text in news.items() if kind not in said))
     said.update(news)
 
 
@@ -278,9 +281,7 @@ def _conclude(folders: list[Path], out: Path) -> None:
             try:
                 check_file(out / _RANKING, "sweep", "--out")
             except InputError:
-                _say(
-                    f"{out / _RANKING} stays, since it may have been edited. Remove it for a new one."
-                )
+                _say(f"{out / _RANKING} stays, since it may have been edited. Remove it for a new one.")
             else:
                 ranking = rank_mislabelled([run.folder for run in best.runs], out / _RANKING)
                 keep_receipt(out / _RANKING, "sweep")

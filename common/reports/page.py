@@ -133,14 +133,15 @@ def legend(colours: Mapping[str, str]) -> str:
     return "<p>" + " ".join(entry.format(colour, _as_html(name)) for name, colour in colours.items()) + "</p>"
 
 
-def section(exhibit: Exhibit) -> str:
+def section(exhibit: Exhibit, is_wide: bool = False) -> str:
+    """On a narrow screen, a table that `is_wide` has a block for each row."""
     match exhibit:
         case Picture():
             body = _embedded("img", "image/png", exhibit.png, exhibit.title)
         case Sound():
             body = _embedded("audio controls", "audio/wav", exhibit.wav, exhibit.title) + "</audio>"
         case Listing():
-            body = _table(exhibit)
+            body = _table(exhibit, is_wide)
     return f"<h2>{_as_html(exhibit.title)}</h2>{body}"
 
 
@@ -162,12 +163,11 @@ def _address(kind: str, data: bytes) -> str:
     return f"data:{kind};base64,{b64encode(data).decode()}"
 
 
-def _table(listing: Listing) -> str:
+def _table(listing: Listing, is_wide: bool) -> str:
     cells = [cell for row in listing.rows for cell in row]
     # A table of two columns fits any screen.
-    has_blocks = len(listing.columns) > 2 and any(
-        isinstance(cell, Picture | Marked) or (_is_long(cell) and " " in str(cell)) for cell in cells
-    )
+    is_wide |= any(isinstance(c, Picture | Marked) or (_is_long(c) and " " in str(c)) for c in cells)
+    has_blocks = is_wide and len(listing.columns) > 2
 
     def td(name: str, cell: Any) -> str:
         if isinstance(cell, Picture):

@@ -21,7 +21,6 @@ from common.settings.stored import read_run
 
 T = TypeVar("T")
 
-UNRANKED = "there is no validation set, and a test set must not choose. Give --folds 5 or --holdout 0.1."
 _PLACES = ("data", "model", "init_from", "fork")
 """A resume may change these, so they name a run's inputs, and only the content tells those apart."""
 _CONTENT, _VALIDATION = "data and code", "best/ validation"
@@ -198,10 +197,10 @@ class Sweep:
     def remarks(self) -> Iterator[str]:
         """How to read the table, and what it shows."""
         runs = [run for group in self.groups for run in group.runs]
-        if any(run.fold for run in runs):
-            yield "A seed's score is the mean over its folds, weighted by their rows."
-        if any(group.by_seed[1:] for group in self.groups):
-            yield "A score is the mean over the seeds, ± their standard deviation."
+        means = ["the folds, weighted by their rows"] * any(run.fold for run in runs)
+        means += ["the seeds, ± their standard deviation"] * any(group.by_seed[1:] for group in self.groups)
+        if means:
+            yield f"A score is the mean over {', and then over '.join(means)}."
         ranked = [group.merits for group in self.groups if group.merits]
         if not self.metric or len(ranked) < 2:
             if self.groups[1:] and not any(run.results.get("best") for run in runs):
@@ -221,11 +220,14 @@ class Sweep:
 
     def names(self) -> list[str]:
         """For each group, the settings that set it apart, or where those are too many its first folder."""
-        names = [" ".join(f"{n} {value}" for n, value in each.items() if value) for each in self.differences]
+        names = list(map(_as_flags, self.differences))
         if all(0 < len(name) <= _LONGEST_NAME for name in names) and len(set(names)) == len(names):
             return names
-        folders = [group.runs[0].folder.absolute() for group in self.groups]
-        return [str(each.relative_to(commonpath([each.parent for each in folders]))) for each in folders]
+        above = commonpath([group.runs[0].folder.absolute().parent for group in self.groups])
+        return [
+            str(group.runs[0].folder.absolute().relative_to(above)) + ", ..." * bool(group.runs[1:])
+            for group in self.groups
+        ]
 
     def as_text(self, metric: str | None = None) -> list[str]:
         return [*as_text(self.table(metric)), *self.remarks()]
@@ -240,21 +242,32 @@ class Sweep:
                     others.append((name, curves))
         # Two tables, so that no number of settings pushes a score out of sight.
         table, end = self.table(metric), 1 + len(self._columns(metric))
-        scores = [[name, *row[1:end]] for name, row in zip(names, table.rows, strict=True)]
+        scores = [
+            [name, *(cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in row[1:end])]
+            for name, row in zip(names, table.rows, strict=True)
+        ]
         settings = [
-            [row[0], row[end], " ".join(f"{name} {value}" for name, value in differences.items() if value)]
+            [row[0], row[end], _as_flags(differences)]
             for row, differences in zip(table.rows, self.differences, strict=True)
         ]
         parts = [
-            section(Listing("Scores", table.columns[:end], scores)),
-            element("p", " ".join(self.remarks())),
+            section(Listing("Scores", table.columns[:end], scores), is_wide=True),
+            *(element("p", remark) for remark in self.remarks()),
+            section(
+                Listing("The settings that differ", ["runs", "seeds", "settings"], settings), is_wide=True
+            ),
             element("h2", "By step"),
             draw_loss(losses),
             draw_grid(others),
-            section(Listing("The settings that differ", ["runs", "seeds", "settings"], settings)),
             *map(section, more),
         ]
         write_page(path, f"{sum(len(group.runs) for group in self.groups)} runs", parts)
+
+
+def _as_flags(settings: dict[str, str]) -> str:
+    """Unset ones are left out, unless there is no other."""
+    used = [f"{name} {value}" for name, value in settings.items() if value]
+    return " ".join([each for each in used if not each.endswith(" None")] or used)
 
 
 def _differing(described: Sequence[dict[str, str]]) -> list[str]:
