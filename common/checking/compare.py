@@ -8,7 +8,7 @@ from typing import Any
 from common.files.digest import digest_file
 from common.files.outputs import check_file, keep_receipt
 from common.runtime.errors import InputError
-from common.runtime.runs import FINGERPRINTS, METRICS, RUN_RECORD, TRACE, last_state, logged
+from common.runtime.runs import FINGERPRINTS, METRICS, RUN_RECORD, TRACE, last_state, logged, read_record
 from common.settings import flag
 from common.settings.stored import StoredRun, read_run
 
@@ -19,7 +19,12 @@ def compare(first: Path, second: Path) -> Iterator[str]:
     runs = first, second
     stored = [read_run(run) for run in runs]
     one, other = map(_described, stored)
-    differing = [name for name in one | other if one.get(name) != other.get(name)]
+    idle = {flag(name) for run in runs for name in read_record(run / RUN_RECORD).get("unused", ())}
+    # An older run lacks only the newer settings that are no part of a run.
+    for run, own, others in zip(stored, (one, other), (other, one), strict=True):
+        idle |= {name for name in others.keys() - own.keys() if run.is_older and name.startswith("--")}
+    differing = [name for name in one | other if str(one.get(name)) != str(other.get(name))]
+    differing = [name for name in differing if name not in idle]
     yield "What differs:" if differing else "The settings are the same."
     yield from (f"  {name}: {one.get(name)} | {other.get(name)}" for name in differing)
     one, other = (run.inputs for run in stored)
@@ -62,7 +67,8 @@ def compare_many(runs: list[Path], html: Path | None, metric: str | None) -> Ite
 
 def _described(stored: StoredRun) -> dict[str, Any]:
     # The place of a fork's copy of its parent is no setting.
-    settings = {flag(name): value for name, value in stored.config.items() if name != "fork_copy"}
+    newer = {name: value for name, value in stored.settings.items() if name not in stored.config}
+    settings = {flag(name): value for name, value in (stored.config | newer).items() if name != "fork_copy"}
     described = {"recipe": stored.recipe} | settings
     if stored.code:
         described["the recipe's code"] = stored.code[:12]

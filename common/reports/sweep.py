@@ -57,8 +57,11 @@ class Run:
             fold, stored["folds"] = map(int, stored.pop("fold").split("/"))
         settings = {"recipe": run.recipe.rpartition(".")[2]}
         settings |= {flag(name): _text(value) for name, value in stored.items() if name not in unused}
-        places = {flag(name): _text(run.config.get(name)) for name in _PLACES if name not in stored}
-        settings |= {"--fork": places.pop("--fork"), "--fork-step": _text(recorded_fork(folder).get("step"))}
+        places = {flag(n): _text(run.config.get(n)) for n in _PLACES if n not in (*stored, *unused)}
+        settings |= {
+            "--fork": places.pop("--fork", "None"),
+            "--fork-step": _text(recorded_fork(folder).get("step")),
+        }
         settings.setdefault("--folds", "None")
         content = digest_value([run.inputs, run.code])
         # Older runs don't record it.

@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from common.checking.compare import compare_many
+from common.checking.compare import compare, compare_many
 from common.reports.sweep import Sweep
 from common.runtime.errors import InputError
 from support import ROOT, results, samestep, train_recipe
@@ -70,6 +70,10 @@ def test_a_released_run_differs_only_in_what_was_set_otherwise(tmp_path, monkeyp
     flags = ["--config", released / "config.toml", "--data", "data/digits", "--seed", 1]
     train_recipe("mnist", [*flags, "--stop-at", 3, "--out", "new"])
     assert Sweep([released, Path("new")]).table().columns == ["runs", "seeds"]
+    listed = {
+        line.split(":")[0].strip() for line in compare(released, Path("new")) if line.startswith("  --")
+    }
+    assert listed - {"--data"} == {"--seed"}
 
 
 def test_faults_are_named(runs, tmp_path):
