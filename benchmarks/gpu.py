@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 TESTS = {
     "tests": [
         "tests/training/test_cuda.py",
+        "tests/training/test_lora.py::test_on_a_gpu_the_merged_model_is_made_on_the_host",
         "tests/bert/test_bert_packing.py",
         "tests/data/test_machine.py::test_batches_arrive_on_the_device_and_only_those_handed_out_count",
         "tests/imagenet/test_image_runs.py::test_on_the_gpu",
@@ -43,8 +44,8 @@ _ON_ONE_CARD = ("resnet", "bert", "translation", "speech", "lm", "quick", "compi
 _ON_ALL_CARDS = ("graphs", "exact", "scaling", "shard")
 PARTS = (*TESTS, *_ON_ONE_CARD, *_ON_ALL_CARDS)
 
-_MODULES = """accelerate babel hypothesis matplotlib msgspec num2words pytest sacrebleu simplejpeg
-    soundfile soxr tomli_w torchvision transformers webencodings xdist"""
+_MODULES = """accelerate babel hypothesis matplotlib msgspec num2words peft pytest sacrebleu simplejpeg
+    soundfile soxr timm tomli_w torchvision transformers webencodings xdist"""
 _FIGURES = "figures.jsonl"
 
 

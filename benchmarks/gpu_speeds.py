@@ -72,7 +72,7 @@ class Workloads:
 
     def tacotron2(self) -> list[object]:
         data = stand_ins.write_speech(self.folder, 8 if self.small else 600)
-        return [*self.device, "--data", data, *["--preset", "laptop", "--global-batch", 2] * self.small]
+        return [*self.device, "--data", data, *[*speech.SMALL, "--global-batch", 2] * self.small]
 
     def scalable(self) -> Iterator[tuple[str, list[object]]]:
         yield "imagenet", self.imagenet("synthetic")

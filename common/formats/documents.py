@@ -5,12 +5,12 @@ All is streamed, and a long text comes in passages, so memory does not grow with
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from common.files import (
     Field,
@@ -73,6 +73,22 @@ class DocumentReading(Reading):
     completion_column: str | None = None
     """The column of the answers to that."""
 
+    @property
+    def named_columns(self) -> dict[str, str]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_column") and value}
+
+    def is_table(self, path: Path) -> bool:
+        """A .txt file is one only if a flag says how to read it so."""
+        return bool(table_format(path) or self.delimiter or self.header != "auto")
+
+    def with_columns(self, trained: Mapping[str, Any] | None, path: Path) -> Self:
+        """Takes the columns that training had, unless a flag names any, or the table lacks one."""
+        if self.named_columns or not (trained and self.is_table(path)):
+            return self
+        table = Table(path, self, set(trained.values()).__contains__)
+        fits = all(table.find(name) and name.isdecimal() != table.has_header for name in trained.values())
+        return replace(self, **trained) if fits else self
+
 
 class Passage(NamedTuple):
     """A document, a part of a text file, or a chat."""
@@ -111,15 +127,19 @@ class Documents:
     """For `Task.unused`."""
 
 
-def find_documents(data: Path, options: Any, mixed: Sequence[str] = ()) -> Documents:
+def find_documents(
+    data: Path, options: Any, mixed: Sequence[str] = (), like: Mapping[str, str] | None = None
+) -> Documents:
     """Finds the sets, and reads none yet. Options that are `Splitting` get a hold-out where that is due.
 
-    `mixed` has a pattern for each source of a mixture, as --include takes them.
+    `mixed` has a pattern for each source of a mixture, as --include takes them. `like` has the
+    `named_columns` of the run whose model is to be scored.
     """
     splits = _find_files(on_disk(data, options.cache_dir), options)
     files = sorted(chain(*splits.train.values()))
     train = _by_source(files, mixed, splits.data) if mixed else {"train": files} if files else {}
     sets = {**train, **splits.val, **splits.test}
+    options = options.with_columns(like, next(iter(sets.values()))[0])
     kinds = {_kind_of(paths[0], options) in ("messages", "prompt"): paths[0] for paths in sets.values()}
     if len(kinds) > 1:
         raise InputError(f"{kinds[True]} has chats, but {kinds[False]} has texts. Choose with --exclude.")
@@ -131,7 +151,7 @@ def find_documents(data: Path, options: Any, mixed: Sequence[str] = ()) -> Docum
     is_drawn = False
     if isinstance(options, Splitting) and splits.holds_out(options):
         for name, paths in train.items():
-            is_drawn |= (is_table := _is_table(paths[0], options))
+            is_drawn |= (is_table := options.is_table(paths[0]))
             parts = (_Rows if is_table else _End)(found.train[name], options, name)
             found.train[name] = partial(parts.read, False)
             found.val[f"holdout-{_as_name(name)}" if mixed else "holdout"] = partial(parts.read, True)
@@ -200,19 +220,17 @@ def _digest(paths: list[Path], cache_dir: Path | None) -> str:
     return (cached(cache_dir, "digest", file_stamps(paths), write) / "digest").read_text()
 
 
-def _is_table(path: Path, options: DocumentReading) -> bool:
-    return bool(table_format(path) or options.delimiter or options.header != "auto")
-
-
 def _kind_of(path: Path, options: DocumentReading, needs_answers: bool = True) -> str:
-    """ "file", or for a table which of `_FIELDS` it has."""
-    flagged = [n for n in ("text", "messages", "prompt", "completion") if getattr(options, f"{n}_column")]
-    if not _is_table(path, options):
+    """For a table, which of `_FIELDS` it has; else `file`."""
+    flagged = [name.removesuffix("_column") for name in options.named_columns]
+    if not options.is_table(path):
         if flagged:
             raise InputError(f"--{flagged[0]}-column is for a table, but {path} is read as plain text")
         return "file"
-    if flagged:
-        return flagged[0].replace("completion", "prompt")
+    if len(kinds := {name.replace("completion", "prompt") for name in flagged}) > 1:
+        raise InputError(f"give --{flagged[0]}-column or --{flagged[-1]}-column, not both")
+    if kinds:
+        return kinds.pop()
     names = {
         n for fields in _FIELDS.values() for each in fields for n in " ".join(map(str, each.names)).split()
     }
@@ -233,7 +251,7 @@ def read_passages(
     paths: Sequence[Path], options: DocumentReading, to_predict: bool = False
 ) -> Iterator[Passage]:
     """The files' passages in order. `to_predict` keeps every row, and asks for no answers."""
-    if len(kinds := {_is_table(path, options): path for path in paths}) > 1:
+    if len(kinds := {options.is_table(path): path for path in paths}) > 1:
         raise InputError(
             f"{kinds[True]} is a table and {kinds[False]} plain text. Choose with --include, or use --mix."
         )

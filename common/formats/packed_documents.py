@@ -3,7 +3,7 @@
 They hold text and not tokens, so one pack serves every model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -62,10 +62,12 @@ def _samples(source: Source) -> Iterator[dict[str, bytes]]:
         yield {"jsonl": bytes(lines)}
 
 
-def open_documents(data: Path, options: Any, mixed: Sequence[str] = ()) -> Documents:
+def open_documents(
+    data: Path, options: Any, mixed: Sequence[str] = (), like: Mapping[str, str] | None = None
+) -> Documents:
     """As `find_documents`, for files or for a pack."""
     if not is_packed(data, _RECORD):
-        return find_documents(data, options, mixed)
+        return find_documents(data, options, mixed, like)
     packed = read_typed_record(data / _RECORD, _Packed)
     for name, value in options.reading_key().items():
         if value != getattr(type(options), name) and msgspec.to_builtins([value]) != [packed.flags.get(name)]:

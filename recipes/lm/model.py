@@ -25,6 +25,8 @@ class Card(ModelCard):
 
     max_length: int
     is_for_chats: bool
+    columns: dict[str, str]
+    """The flags that named a column."""
 
 
 def new_model(config: Config, tokenizer: Any) -> Any:

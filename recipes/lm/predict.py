@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.files import account, read_lines, table_format
+from common.files import account, read_lines
 from common.formats.documents import Passage, as_messages, read_passages
 from common.formats.packed_documents import open_documents
 from common.runtime import InputError
@@ -63,24 +63,28 @@ def samples(causal: CausalModel, tokenizer: Any, rows: Rows, config: Config) -> 
         rest = targets[first : first + _SAMPLE_TOKENS]
         prompts.append(inputs[: first + 1].tolist())
         references.append(rest[np.cumsum(rest == IGNORED) == 0].tolist())
-    stops = causal.model.generation_config.eos_token_id
+    stops, most = (
+        causal.model.generation_config.eos_token_id,
+        min(_SAMPLE_TOKENS, 2 * max(map(len, references))),
+    )
     torch.manual_seed(config.seed)
     with (
         evaluating(causal.model),
         autocast(causal.model.get_input_embeddings().weight.device, config.precision),
     ):
-        written = causal.continued(prompts, _SAMPLE_TOKENS, stops, 0 if is_chat else _TEXT_TEMPERATURE)
+        written = causal.continued(prompts, most, stops, 0 if is_chat else _TEXT_TEMPERATURE)
     cells = [list(map(tokenizer.decode, each)) for each in zip(prompts, written, references, strict=True)]
     yield Listing("Samples", ["prompt", "the model goes on", "the data goes on"], cells)
 
 
 def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
     """Scores the model that is saved in `folder`, or else --model."""
-    found, source = open_documents(config.data, config), folder or str(config.model)
+    source, card = folder or str(config.model), Card.load(folder) if folder else None
+    found = open_documents(config.data, config, like=card and card.columns)
     sets = found.val | found.test or {"eval": next(iter(found.train.values()))}
     tokenizer = load_tokenizer(source, config.chat_template)
     model = load_model(source, tokenizer)
-    length = fit_length(model, config.max_length or (Card.load(folder).max_length if folder else None))
+    length = fit_length(model, config.max_length or (card and card.max_length))
     _, scored = load_sets(replace(found, train={}, val=sets, test={}), tokenizer, length, config)
     causal = CausalModel(model, length)
     model.to(world.device)
@@ -156,8 +160,11 @@ def predict(folder: Path | None, config: PredictConfig, world: World) -> None:
         return
 
     def read() -> Iterator[Input]:
-        if table_format(config.input) or config.text_column or config.prompt_column or config.messages_column:
-            return (Input(each, each.line) for each in read_passages([config.input], config, to_predict=True))
+        if config.is_table(config.input):
+            options = config.with_columns(Card.load(folder).columns if folder else None, config.input)
+            return (
+                Input(each, each.line) for each in read_passages([config.input], options, to_predict=True)
+            )
         return (Input(text, line) for line, text in enumerate(read_lines(config.input, config.encoding), 1))
 
     predict_file(config, read, writer, world)

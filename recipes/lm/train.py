@@ -79,7 +79,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
     def export(folder: Path) -> None:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        Card(causal.max_length, are_chats).save(folder)
+        Card(causal.max_length, are_chats, config.named_columns).save(folder)
 
     origin = {"the model (--model or --init-from)": pretrained.identity(source)} if source else {}
     task = Task(

@@ -15,10 +15,9 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, GenerationConfig
 from common.files.pretrained import hub_options, loading, require_weights
 from common.formats.parallel import Direction
 from common.runtime import InputError
-from common.text import IGNORED, save_model, vocabulary
+from common.text import IGNORED, fused_cross_entropy, save_model, vocabulary
 from recipes.translation.config import Config, EvalConfig, Search
 from recipes.translation.data import Card
-from recipes.translation.speed.fused_loss import fused_cross_entropy
 
 log = logging.getLogger(__name__)
 
@@ -213,7 +212,6 @@ def loss_sum(model: Any, batch: dict[str, Tensor], smoothing: float) -> Tensor:
         places = torch.arange(batch["labels"].shape[1], device=labels.device)
         inputs["attention_mask"] = batch["attention_mask"][:, None, None].bool()
         inputs["decoder_attention_mask"] = (places[:, None] >= places)[None, None]
-    # Without this branch, speed/fused_loss.py can be deleted.
     if kind in ("m2m_100", "marian"):
         states = real(model.model(**inputs).last_hidden_state)
         bias = getattr(model, "final_logits_bias", None)

@@ -24,6 +24,8 @@ CASES = {
     "bert": "",
     # The tiny flags mix images by draws on the CPU, so that no pass would be replayed.
     "imagenet": "--mixup 0 --cutmix 0 --model small-resnet --widths 8 16 --depth 2",
+    "lm": "--layers 1",
+    "lm --max-length 128": "--layers 1 --lora-rank 2",
     "mnist": "",
     "tacotron2": "",
     "tacotron2 --decoder durations": "--optimizer muon",
@@ -106,6 +108,7 @@ def test_a_recipe_trains_validates_stops_resumes_and_predicts_on_one_rank_and_on
 
     def finishing(run, *more):
         predicting = ["--input", source, "--output", run.with_suffix(".jsonl"), "--workers", 0]
+        predicting += ["--max-new-tokens", 4] * (recipe == "lm")
         return [*flags, *more], run, predicting
 
     [replays] = on_ranks(1, train_and_predict, recipe, [stopping(first)], on_gpus=True)

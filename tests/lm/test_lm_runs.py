@@ -82,6 +82,11 @@ def test_the_scores_are_those_of_transformers(tuned, tmp_path, which):
         assert results(scored)["eval"] == pytest.approx({"count": 3, **expected}, rel=1e-4)
 
 
+def test_replay_meets_a_steps_loss_and_shows_its_rows(tuned):
+    printed = samestep("replay", tuned / "run", "--step", 1, "--top", 2)
+    assert "meets the logged loss" in printed and "line " in printed
+
+
 def test_the_tuned_model_stops_by_itself_here_and_in_transformers(tuned, tmp_path, capsys):
     final, output = tuned / "run/final", tmp_path / "answers.jsonl"
     predict.predict(
@@ -108,6 +113,16 @@ def test_rows_marks_what_is_trained_on(tuned):
         f"1\tline 2\t<|im_start|>user\\n{asked}<|im_end|>\\n<|im_start|>assistant\\n⟦{answer}<|im_end|>⟧\n"
         in printed
     )
+
+
+def test_eval_reads_the_column_that_training_was_given(tmp_path):
+    table = write_lines(tmp_path / "a.jsonl", [{"text": "a", "body": text} for text in sentences(20)])
+    flags = ["--data", table, "--text-column", "body", "--max-length", 8, "--max-steps", 1]
+    train_recipe("lm", [*SMALL, *flags, "--out", tmp_path / "run"])
+    predict.evaluate(
+        tmp_path / "run/final", parsed(EvalConfig, "--data", table, "--out", tmp_path / "scores"), CPU
+    )
+    assert sum(row["tokens"] for row in lines(tmp_path / "scores/predictions.jsonl")) > 20 * 3
 
 
 def train_all(commands, world):
@@ -181,6 +196,13 @@ def test_flags_that_do_not_fit_are_refused(tuned, tmp_path, flags, message):
         train_recipe(
             "lm", ["--model", tuned / "model", "--data", tuned / "data", "--out", tmp_path, *flags.split()]
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["lm", "lm --max-length 128 --shard"])
+def test_verify_finds_every_promise_kept(tmp_path, case):
+    printed = samestep("verify", "lm", *tiny(case, tmp_path)[1], cwd=tmp_path)
+    assert printed.count("kept") >= 6, printed
 
 
 @pytest.mark.slow

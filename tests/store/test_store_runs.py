@@ -18,6 +18,8 @@ from common.images import sets as images
 from common.runtime.errors import InputError, RunFailed
 from recipes.imagenet import predict as classifier
 from recipes.imagenet.config import Config, EvalConfig
+from recipes.lm import config as lm_config
+from recipes.lm import data as documents
 from recipes.translation import config as text_config
 from recipes.translation import data as texts
 from recipes.translation import predict as translator
@@ -92,6 +94,15 @@ def test_a_translation_run_from_a_store_has_the_local_hash(s3, tmp_path):
     scoring = text_config.EvalConfig(data=Path(address), out=tmp_path / "scores", beams=1)
     translator.evaluate(tmp_path / "stored/final", scoring, CPU)
     assert results(tmp_path / "scores")["eval"] == results(tmp_path / "local")["eval"]
+
+
+def test_a_language_model_from_a_store_has_the_hash_of_its_files(s3, tmp_path):
+    _, flags = tiny("lm", tmp_path)
+    documents.pack(lm_config.PackConfig(data=tmp_path / "data", out=tmp_path / "shards"))
+    address, s3.fault = s3.upload(tmp_path / "shards"), now_and_then
+    for name, data in {"stored": address, "local": tmp_path / "data"}.items():
+        train_recipe("lm", [*flags, *EXACT, "--max-steps", 2, "--data", data, "--out", tmp_path / name])
+    assert weights_hash(tmp_path / "stored") == weights_hash(tmp_path / "local")
 
 
 def test_an_outage_is_not_repeated_among_a_caches_warnings(s3, tmp_path, caplog, monkeypatch):

@@ -28,12 +28,9 @@ def tiny(case, folder):
         flags += ["--data", write_colours(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
     if recipe == "tagging":
         flags += ["--data", write_tagged(data), "--model", write_encoder(folder / "encoder"), "--lr", 0.005]
-    if recipe == "lm":  # With a length, the case is that of chats.
-        flags += [
-            "--data",
-            (language.write_chats if flags else language.write_documents)(data),
-            *language.SMALL,
-        ]
+    if recipe == "lm":  # Chats need a longer length, so a case that gives one has those.
+        own = [language.write_chats(data)] if flags else [language.write_documents(data), "--max-length", 16]
+        flags += ["--data", *own, *language.SMALL]
     if recipe == "imagenet":
         flags += ["--data", write_photo_set(data), "--model", "shufflenet_v2_x0_5", "--image-size", 32]
         flags += ["--phases", "--mixup", 0.2, "--cutmix", 1]

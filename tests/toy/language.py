@@ -30,7 +30,7 @@ def chat(*turns):
 
 
 def write_documents(folder):
-    for seed, (split, count) in enumerate({"train": 120, "val": 6}.items()):
+    for seed, (split, count) in enumerate({"train": 60, "val": 3}.items()):
         write_lines(folder / f"{split}.jsonl", [{"text": text} for text in sentences(count, seed)])
     return folder
 

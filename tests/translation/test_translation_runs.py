@@ -10,11 +10,11 @@ from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 from common.runtime.errors import InputError
+from common.text import fused_loss
 from recipes.translation.config import EvalConfig, PackConfig, PredictConfig, laptop
 from recipes.translation.data import Card, Collator, pack
 from recipes.translation.model import loss_sum, new_translator
 from recipes.translation.predict import evaluate, predict
-from recipes.translation.speed import fused_loss
 from support import CPU, EXACT, lines, on_ranks, results, run, train_recipe, weights_hash
 from toy.sentences import WORDS, sentences, write_lines, write_parallel
 

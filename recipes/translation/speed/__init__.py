@@ -1,1 +1,0 @@
-"""Speed tricks, each of which a copy of the recipe can delete."""
