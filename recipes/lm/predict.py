@@ -41,13 +41,17 @@ _SAMPLES, _SAMPLE_TOKENS = 4, 96
 
 def score(causal: CausalModel, rows: Rows, machine: Machine, world: World) -> Scores:
     """The loss is a mean over all the set's targets, in nats."""
-    lines = rows.lines if isinstance(rows, ChatRows) else None
+
+    def known(row: int) -> dict[str, int]:
+        return {"line": int(rows.lines[row])} if isinstance(rows, ChatRows) else {}
 
     def forward(_: Any, batch: Batch) -> list[dict[str, Any]]:
         return [{"tokens": tokens, "loss": nats / tokens} for nats, tokens in causal.row_losses(batch)]
 
-    batching = {"collate": causal.collator(keeps_rows=lines is None), "lengths": rows.lengths, "lines": lines}
-    found = predict_set(causal.model, forward, rows, machine, world, **batching)
+    collate, model = causal.collator(keeps_rows=not isinstance(rows, ChatRows)), causal.model
+    found = predict_set(
+        model, forward, rows, machine, world, collate=collate, lengths=rows.lengths, known=known
+    )
     nats = math.fsum(row["loss"] * row["tokens"] for row in found)
     loss, size = nats / sum(row["tokens"] for row in found), facts_of(rows)["bytes"]
     values = loss, math.inf if loss > 700 else math.exp(loss), nats / math.log(2) / max(size, 1)
