@@ -64,7 +64,7 @@ class Corpus:
         counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
         # The last entry is for the -1 that fills up a row. Images without a label form a class of their own.
         weights = np.append(1 / counts.clip(1), 0)[labels].max(1)
-        return np.where(weights > 0, weights, 1 / max(1, np.count_nonzero(weights == 0)))
+        return np.where(weights > 0, weights, 1 / max(1, int((weights == 0).sum())))
 
     def with_depth(self, card: P, given: int | None) -> P:
         """A model's card with this data's bit depth. `given` is --bit-depth."""
