@@ -170,23 +170,24 @@ def _test(saved: Path, sets: list[str], stepper: Stepper, task: Task) -> dict[st
         return {}
     log.info("scoring best/ on %s", ", ".join(sets))
     model, adapter = stepper.model, saved / _ADAPTER
-    # Merged weights would be rounded where the model holds its frozen ones in half precision.
-    has_adapter = stepper.world.on_main(adapter.exists) and stepper.base.names
+    # The merged weights give `eval`'s scores, unless the model's bf16 would round them more than fp16 does.
+    would_round = stepper.settings.precision == "fp16" and stepper.base.in_half
+    takes_adapter = would_round and stepper.world.on_main(adapter.exists)
     try:
         weights = from_main(
             stepper.world,
-            lambda: read_weights(adapter, ADAPTER_WEIGHTS) if has_adapter else reload(saved).state_dict(),
+            lambda: read_weights(adapter, ADAPTER_WEIGHTS) if takes_adapter else reload(saved).state_dict(),
         )
     except InputError as error:  # That is no reason to leave the run unfinished.
         log.warning("best/ is not scored: %s", error)
         return {}
     with stepper.changing_weights():
-        if has_adapter:
+        if takes_adapter:
             weights = with_saved_adapter(model, task.exported_part, weights)
         else:
             weights = with_idle_adapters(model, weights)
         own = copy_to_cpu({name: each for name, each in model.state_dict().items() if name in weights})
-        load_weights(model, model.state_dict(keep_vars=True) | weights if has_adapter else weights)
+        load_weights(model, model.state_dict(keep_vars=True) | weights if takes_adapter else weights)
     # Restoring takes all ranks. Only a stop reaches them all, so after any other error it would hang.
     summaries = None
     with suppress(stopping.Interrupted):

@@ -22,8 +22,9 @@ from common.serving import load
 from common.settings import Settings
 from common.training import Objective, Scores, Task, Validation, fine_tuning, train
 from common.training.base_weights import BaseWeights
+from common.training.hardware import HALF_TYPES, autocast
 from recipes.imagenet.train import build_task
-from support import CPU, EXACT, on_ranks, results, train_recipe, weights_hash
+from support import CPU, EXACT, needs_cuda, on_ranks, results, train_recipe, weights_hash
 from toy.every_recipe import tiny
 from toy.multilingual import write_translator
 from toy.sentences import sentences, write_lines, write_parallel
@@ -45,6 +46,11 @@ def opened(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
+def norm_of_logits(model, precision):
+    with torch.no_grad(), autocast(CPU.device, precision):
+        return model(TOKENS).logits.double().norm().item()
+
+
 def tuned(source, settings, world=CPU, dtype=torch.float32, after_step=None, scored=False):
     """Its inputs don't name the model, so that only the checkpoint can notice another."""
     model = opened(source, dtype).train()
@@ -64,8 +70,7 @@ def tuned(source, settings, world=CPU, dtype=torch.float32, after_step=None, sco
         ranks = count()
 
         def score():
-            with torch.no_grad():
-                return Scores({"rank": next(ranks), "logits": model(TOKENS).logits.norm().item()}, [])
+            return Scores({"rank": next(ranks), "logits": norm_of_logits(model, settings.precision)}, [])
 
         sets, validation = {"val": score, "test": score}, Validation("val", "rank", lower_is_better=True)
         task = replace(task, evaluations=sets, validation=validation, reload=opened)
@@ -231,11 +236,14 @@ def test_what_a_fork_freezes_keeps_what_it_has_learnt(source, stopped, tmp_path)
     assert all(ours[name].equal(each) == (".layers.0." in name) for name, each in theirs.items())
 
 
-def test_the_best_model_is_tested_with_its_adapter_unrounded(source, tmp_path):
-    model = tuned(source, replace(HALF, out=tmp_path / "run", eval_every=2), scored=True)
-    found = results(tmp_path / "run")
-    assert found["best_on_tests"]["test"]["logits"] == found["best"]["logits"] != found["test"]["logits"]
-    assert model(TOKENS).logits.equal(tuned(source, replace(HALF, out=tmp_path / "plain"))(TOKENS).logits)
+@pytest.mark.parametrize("precision", HALF_TYPES)
+def test_the_best_model_is_tested_with_no_more_rounding_than_autocasts(precision, source, tmp_path):
+    settings = replace(HALF, precision=precision, out=(run := tmp_path / "run"), eval_every=10, max_steps=12)
+    model = tuned(source, settings, scored=True)
+    found, by_eval = results(run), norm_of_logits(opened(run / "best"), precision)
+    expected = by_eval if precision == "bf16" else found["best"]["logits"]
+    assert found["best_on_tests"]["test"]["logits"] == expected != found["test"]["logits"]
+    assert model(TOKENS).logits.equal(tuned(source, replace(settings, out=tmp_path / "plain"))(TOKENS).logits)
 
 
 def test_a_frozen_weight_that_the_recipe_changes_is_saved(source, tmp_path):
@@ -265,7 +273,7 @@ def test_a_stopped_run_predicts_as_its_final_model_would(tmp_path):
     assert load(tmp_path / "stopped")(["a red cat"]) == load(tmp_path / "ended")(["a red cat"])
 
 
-@pytest.mark.gpu("any")
+@needs_cuda
 @pytest.mark.parametrize(("shard", "precision"), [(False, "bf16"), (True, "bf16"), (False, "fp16")])
 def test_on_a_gpu_the_merged_model_is_made_on_the_host(shard, precision, source, tmp_path):
     settings = replace(HALF, out=tmp_path, shard=shard, precision=precision, max_steps=6)
