@@ -17,8 +17,8 @@ _SST2 = (1, 2, 4, 5, 6, 8, 11, 14, 18, 25, 31, 42, 64)
 _WMT = (1, 10, 13, 16, 18, 21, 24, 27, 31, 38, 42, 48, 50)
 _LJSPEECH = (13, 53, 70, 83, 93, 103, 113, 122, 132, 143, 152, 166, 188)
 # And GSM8K's tokens, with the template's counted to the question.
-_GSM8K_ASKED = (1,)
-_GSM8K_ANSWERED = (1,)
+_GSM8K_ASKED = (49, 66, 72, 77, 82, 86, 91, 97, 106, 119, 131, 159, 224)
+_GSM8K_ANSWERED = (31, 65, 78, 90, 101, 114, 128, 144, 165, 195, 230, 297, 455)
 _LETTERS_A_SECOND, _RATE = 15.2, 22_050
 
 _chance = np.random.default_rng(0)

@@ -5,7 +5,6 @@ give the model at that turn, up to the end token.
 """
 
 from collections.abc import Sequence
-from datetime import date
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -23,7 +22,10 @@ PLAIN_TEMPLATE = (
 )
 """It needs no new token, so it suits any pretrained model, also with its embeddings frozen."""
 _ADVICE = "--chat-template plain uses another"
-_DAY = date(2025, 1, 1)
+# Some templates write the date, and a run's rows must not depend on the day.
+_DAY = {"%Y": "2025", "%m": "01", "%d": "01", "%b": "Jan", "%B": "January", "%A": "Wednesday"}
+_FILTERS = "".join(f"|replace({code!r}, {text!r})" for code, text in _DAY.items())
+_FIXED_DAY = f"{{% macro strftime_now(form) %}}{{{{ form{_FILTERS} }}}}{{% endmacro %}}"
 
 
 class Rendered(NamedTuple):
@@ -44,17 +46,18 @@ class ChatFormat:
             )
         except ValueError as error:
             raise InputError(f"{error}. {_ADVICE}.") from None
+        if mark not in text:
+            raise InputError(f"the chat template leaves out an answer that is plain text. {_ADVICE}.")
         self._special = tuple(filter(str.strip, tokenizer.get_added_vocab()))
         tail = text.rpartition(mark)[2].lstrip()
         self.end: str = max(filter(tail.startswith, self._special), key=len, default=tokenizer.eos_token)
         """The token that ends an answer."""
 
     def _render(self, messages: Sequence[Message], tools: Any = None, asks: bool = False) -> str:
-        # Some templates write the date, and a run's rows must not depend on the day.
-        options = {"tokenize": False, "add_generation_prompt": asks, "strftime_now": _DAY.strftime}
-        if self._tokenizer.chat_template == PLAIN_TEMPLATE and (
-            tools or any("tool_calls" in m for m in messages)
-        ):
+        template = self._tokenizer.get_chat_template(tools=tools)
+        options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": asks}
+        options["chat_template"] = _FIXED_DAY * ("strftime_now" in template) + template
+        if template == PLAIN_TEMPLATE and (tools or any("tool_calls" in m for m in messages)):
             raise ValueError("the plain chat template has no place for tools")
         try:
             return str(self._tokenizer.apply_chat_template(list(messages), tools=tools, **options))

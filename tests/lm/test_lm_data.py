@@ -167,6 +167,19 @@ def test_published_templates_mark_the_answers_that_trl_marks(name, end, count):
     assert ours == theirs.replace(f"{end}\n", end).removesuffix("</s>")
 
 
+def test_a_template_gets_one_day_for_ever_and_one_that_loses_text_is_refused():
+    folder = files(pytest.importorskip("trl")) / "chat_templates"
+
+    def form(name):
+        return ChatFormat(byte_tokenizer((folder / f"{name}.jinja").read_text(), special=["<|eot_id|>"]))
+
+    assert "Today Date: 01 Jan 2025\n" in form("llama3_2").rendered(chat("a", "b"))[0].text
+    with pytest.raises(InputError, match="leaves out an answer"):
+        form("idefics2")
+    with pytest.raises(ValueError, match="rewrites a prompt"):  # It drops the system's message then.
+        form("mistral_7b_v0_3").rendered([{"role": "system", "content": "s"}, *chat("a", "b")])
+
+
 @pytest.mark.parametrize(
     ("bad", "reason"),
     [
