@@ -3,7 +3,6 @@
 `verify` checks here that a step does not depend on its cut into micro-batches, and `replay` breaks one down.
 """
 
-import importlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,9 +21,6 @@ from common.core.checkpoints import copy_to_cpu
 from common.data import Draws, Purpose, Share, ShareLoader, key, seed_generators
 from common.data.seeding import HeldGenerators
 from common.data.shares import Collate
-from common.runtime.errors import InputError
-from common.settings import Settings
-from common.settings.shared import TaskBuilt
 from common.training import Stepper, Task
 from common.training.evaluation import evaluating
 from common.training.losses import WholeStepLoss
@@ -40,20 +36,6 @@ _LOSS_ROUNDING, _GRADIENT_ROUNDING = 1e-3, 1e-2
 
 _Result = tuple[dict[str, float], dict[str, Tensor]]
 """The terms of the loss, and a sample of each parameter's gradient."""
-
-
-def task_of(module_name: str, settings: Settings, world: World) -> tuple[nn.Module, Task]:
-    """From the module's `build_task`, or else what its `main` gives to `train()`."""
-    module = importlib.import_module(module_name)
-    if hasattr(module, "build_task"):
-        return module.build_task(settings, world)
-    try:
-        if hasattr(module, "main"):
-            module.main(replace(settings, build_only=True), world)
-    except TaskBuilt as built:
-        model, task = built.args
-        return model, task
-    raise InputError(f"{module_name} has no build_task, and no main that gives its settings to train()")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from common.checking.probes import breakdown, task_of, undone
+from common.checking.probes import breakdown, undone
 from common.core import Step, checkpoints
 from common.core.exact import platform
 from common.runtime.errors import InputError
@@ -35,7 +35,7 @@ _Entries = Mapping[int, Mapping[str, Any]]
 
 
 def replay(module: str, step: int, top: int, settings: Settings, world: World) -> None:
-    model, task = task_of(module, settings, world)
+    model, task = starting.task_of(module, settings, world)
     task = starting.with_all_inputs(task, settings, world)
     folder = RunFolder(task.recipe, settings, task.inputs)
     world.on_main(folder.check_unchanged)

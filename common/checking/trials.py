@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from common.checking.probes import dependence_on_the_cut, task_of
+from common.checking.probes import dependence_on_the_cut
 from common.checking.verdicts import STEPS, STOP, Kind, Place, Record, Trial
 from common.core import checkpoints
 from common.core.pieces import whole
@@ -28,7 +28,7 @@ from common.world import World
 
 def take(module: str, trial: Trial, evaluates: bool, scratch: Path, settings: Settings, world: World) -> None:
     """Takes one trial, and writes this rank's record into `scratch`."""
-    model, task = task_of(module, settings, world)
+    model, task = starting.task_of(module, settings, world)
     recorder = _TaskRecorder(task)
     run = starting.TaskRun(model, recorder.task, settings, world)
     stepper, plan = run.stepper, run.plan
@@ -56,7 +56,7 @@ def take(module: str, trial: Trial, evaluates: bool, scratch: Path, settings: Se
     if trial == "first":
         if settings.sharding().shard:  # That check needs fp32, and sharded blocks may be in bf16.
             plain = replace(settings, shard=False, shard_within_nodes=False)
-            model, task = task_of(module, plain, world)
+            model, task = starting.task_of(module, plain, world)
             trained, stepper = stepper, starting.make_stepper(model, task, plain, world)
             stepper.load_state_dict(checkpoints.copy_to_cpu(trained.state_dict()))
         record.cut_fault = dependence_on_the_cut(stepper, task, next(plan.steps()))

@@ -37,6 +37,17 @@ def take() -> list[str]:
 
 
 @contextmanager
+def apart() -> Iterator[None]:
+    """The notes that are made inside are of another run's data, and so are not kept."""
+    own = dict(_notes)
+    try:
+        yield
+    finally:
+        _notes.clear()
+        _notes.update(own)
+
+
+@contextmanager
 def recorded() -> Iterator[Notes]:
     """Collects the notes that are made inside, for a cache to repeat."""
     notes: Notes = {}

@@ -1,8 +1,8 @@
 """Which commit of each model on the Hugging Face hub this process loads, so that a run can keep it."""
 
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from common.runtime.errors import InputError
@@ -32,6 +32,18 @@ def pin(revisions: Iterable[str]) -> None:
     _asked.clear()
     _loaded.clear()
     _asked.update(by_name(revisions))
+
+
+@contextmanager
+def pinned(revisions: Iterable[str]) -> Iterator[None]:
+    """As `pin`, for opening another run. What this process had pinned and loaded comes back afterwards."""
+    asked, had = as_values(_asked), loaded()
+    pin(revisions)
+    try:
+        yield
+    finally:
+        pin(asked)
+        _loaded.update(had)
 
 
 def loaded() -> dict[str, str]:

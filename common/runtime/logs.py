@@ -82,6 +82,20 @@ def use_stderr() -> None:
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """Shows only warnings, and the progress of long work."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING or hasattr(record, "shown_by_bar")
+
+    _handler.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        _handler.removeFilter(is_shown)
+
+
+@contextmanager
 def also_to(path: Path) -> Iterator[None]:
     _handler.file = path
     try:

@@ -17,9 +17,10 @@ import torch
 from common.core import checkpoints
 from common.files import account, revisions
 from common.files.cards import write_model_card
+from common.runtime import logs
 from common.runtime.errors import InputError
 from common.runtime.runs import CHECKPOINTS, CONFIG, MODEL_RECORD, is_checkpoints, read_record
-from common.settings import Machine
+from common.settings import Machine, Settings
 from common.settings.config_file import read_config
 from common.settings.recipes import settings_class
 from common.training import exports
@@ -45,8 +46,15 @@ def as_saved_model(
 
     def save(up_to: int) -> tuple[Path, int]:
         scratch = stack.enter_context(TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True))
-        try:  # An export may name its files after the run.
-            _save(run, package, up_to, cache_dir, saved := Path(scratch, run.resolve().name, "model"))
+        saved, kind = Path(scratch, run.resolve().name, "model"), settings_class(package)
+        # As in `prepare`, a recipe then does without the GPUs that its settings ask for.
+        here = {"out": run, "cache_dir": cache_dir, "plan_only": True}
+        settings = kind(**read_config(run / CONFIG, kind) | here)
+        log.info("building the model of %s again, to open its checkpoint", run)
+        try:
+            # The recipe's notes, such as that its head is new, are not true of the checkpoint.
+            with logs.quietly(), account.apart(), revisions.pinned(settings.revisions):
+                _save(run, package, settings, up_to, saved)
         except InputError as error:
             best = f", or use {shlex.quote(str(run / 'best'))}" * (run / "best").exists()
             raise InputError(
@@ -54,8 +62,6 @@ def as_saved_model(
                 f" with: {error}\nIf they have moved, resume the run once with their new places and"
                 f" --stop-at 1{best}."
             ) from None
-        finally:
-            account.take()  # It is that of the training data.
         return saved, read_record(saved / MODEL_RECORD)["step"]
 
     with ExitStack() as stack:
@@ -68,13 +74,7 @@ def as_saved_model(
         world.gather(None)  # Rank 0 keeps the folder until all are done with it.
 
 
-def _save(run: Path, package: str, up_to: int, cache_dir: Path | None, out: Path) -> None:
-    kind = settings_class(package)
-    # As in `prepare`, a recipe then does without the GPUs that its settings ask for.
-    here = {"out": run, "cache_dir": cache_dir, "plan_only": True}
-    settings = kind(**read_config(run / CONFIG, kind) | here)
-    revisions.pin(settings.revisions)
-    log.info("building the model of %s again, to open its checkpoint", run)
+def _save(run: Path, package: str, settings: Settings, up_to: int, out: Path) -> None:
     model, task = task_of(f"{package}.train", settings, _ALONE)
     task = with_all_inputs(task, settings)
     RunFolder(task.recipe, settings, task.inputs).check_unchanged()

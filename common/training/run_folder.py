@@ -169,7 +169,7 @@ class RunFolder:
                 (self.path / runs.FORK_RECORD).unlink(missing_ok=True)
             record = self._resumed_record() if resumes else self._new_record()
             code = {"code": self._identity.code} if self._identity.code else {}
-            if task:  # For `compare`, which imports no recipe.
+            if task and not resumes:  # For `compare`, which imports no recipe.
                 record["unused"] = sorted(task.unused)
                 record["lower_is_better"] = task.validation and task.validation.lower_is_better
             write_record(self.path / RUN_RECORD, record | code)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from common.files import account, revisions
 from common.runtime.errors import InputError
 from common.serving import load
 from common.serving.unfinished import as_saved_model
@@ -25,7 +26,8 @@ def stopped(case, folder, *more):
 
 def files(folder):
     others = ("README.md", "samestep.json")
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name not in others}
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name not in others)
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,14 @@ def test_every_command_takes_it_and_says_so(run, tmp_path, caplog):
     assert lines(tmp_path / "run.jsonl") == lines(tmp_path / "best.jsonl")
     assert load(run)(["red cat"]) == load(run / "best")(["red cat"])
     assert caplog.text.count("its newest checkpoint, of step 2 of 9") == 3
+
+
+def test_a_program_that_loads_it_keeps_its_own_revisions_and_account(run):
+    account.take()
+    account.note("own")
+    with revisions.pinned([f"own/model@{'a' * 40}"]):
+        load(run)
+        assert revisions.commit_of("own/model") == "a" * 40 and account.take() == ["own"]
 
 
 @pytest.mark.slow
