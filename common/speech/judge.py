@@ -4,24 +4,19 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.fft
 import soxr
 import torch
-import transformers
 from scipy.spatial.distance import cdist
 
-from common.files.pretrained import hub_options, loading, require_weights
 from common.runtime import InputError
 from common.speech.audio import Floats
 from common.speech.text import ARPABET, Spelling
 from common.speech.vocoder import Vocoder
+from common.speech.whisper import LONGEST_SECONDS, RATE, Whisper, text_of
 
-_HINT = (
-    "--judge takes a Whisper model's folder, or its name on the Hugging Face hub, such as openai/whisper-base"
-)
 # Thai, Chinese and Japanese have no spaces, so each character counts as a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
 
@@ -50,57 +45,35 @@ def alignment_score(attention: Floats) -> float:
 
 
 class Judge:
-    """Whisper (Radford et al., 2022), as a listener to a voice that reads by `spelling`."""
+    """Whisper, as a listener to a voice that reads by `spelling`."""
 
     def __init__(self, source: str, spelling: Spelling, vocoder: Vocoder, device: torch.device) -> None:
         if spelling.mode == "ipa":
             raise InputError("--judge compares words, but this voice's transcripts are phonemes")
-        with loading(source, _HINT):
-            options = hub_options(source)
-            if transformers.AutoConfig.from_pretrained(source, **options).model_type != "whisper":
-                raise InputError(f"{source} is not a Whisper model. {_HINT}.")
-            self._processor = transformers.WhisperProcessor.from_pretrained(source, **options)
-            loaded: Any = transformers.WhisperForConditionalGeneration.from_pretrained(
-                source, output_loading_info=True, dtype=torch.float32, **options
-            )
-        whisper, report = loaded
-        require_weights(source, report["missing_keys"])
-        self._whisper, self._language, self.vocoder = whisper.to(device), spelling.tongue, vocoder
+        self._whisper = Whisper(source, "--judge", device)
+        self._language, self.vocoder = spelling.tongue, vocoder
 
     def hear(self, sound: Floats) -> str:
         """The words in a sound of any length, at the vocoder's sample rate."""
-        rate, size = (extractor := self._processor.feature_extractor).sampling_rate, extractor.n_samples
-        sound = soxr.resample(sound, self.vocoder.audio.sample_rate, rate)
-        # Whisper takes half a minute at a time, and would drop the rest.
+        sound, size = soxr.resample(sound, self.vocoder.audio.sample_rate, RATE), LONGEST_SECONDS * RATE
         windows = [sound[first : first + size] for first in range(0, len(sound), size)]
-        features = self._processor(windows, sampling_rate=rate, return_tensors="pt").input_features
-        # Whisper finds out a language that it is not told, or knows by another code.
-        is_known = f"<|{self._language}|>" in getattr(self._whisper.generation_config, "lang_to_id", {})
-        # On noise it can repeat itself without end, which would outweigh all other rows.
-        most = 10 + (8 if self._language == "en" else 14) * max(map(len, windows)) // rate
-        ids = self._whisper.generate(
-            features.to(self._whisper.device),
-            language=self._language if is_known else None,
-            max_new_tokens=most,
-        )
-        return "".join(self._processor.batch_decode(ids, skip_special_tokens=True)).strip()
+        return " ".join(map(text_of, self._whisper.hear(windows, self._language)))
 
     def errors(self, heard: str, said: str) -> dict[str, int]:
         """The words to change, add or drop to make the heard text the said one, and that one's words."""
         if ARPABET.search(said):
             raise InputError(f"--judge compares words, but {said!r} has phonemes")
-        wanted = self._words(said)
-        return {"errors": _edits(self._words(heard), wanted), "words": len(wanted)}
-
-    def _words(self, text: str) -> list[str]:
-        """Without what can't be heard: case, punctuation, and in English how a number is written."""
-        letters = re.sub("['\u2019]", "", Spelling("english" if self._language == "en" else "plain")(text))
-        return _WORD.findall(
-            "".join(" " if unicodedata.category(sign)[0] in "PS" else sign for sign in letters)
-        )
+        wanted = words_of(said, self._language)
+        return {"errors": edits(words_of(heard, self._language), wanted), "words": len(wanted)}
 
 
-def _edits(heard: Sequence[str], said: Sequence[str]) -> int:
+def words_of(text: str, language: str | None) -> list[str]:
+    """Without what can't be heard: case, punctuation, and in English how a number is written."""
+    letters = re.sub("['\u2019]", "", Spelling("english" if language == "en" else "plain")(text))
+    return _WORD.findall("".join(" " if unicodedata.category(sign)[0] in "PS" else sign for sign in letters))
+
+
+def edits(heard: Sequence[str], said: Sequence[str]) -> int:
     """Levenshtein's distance."""
     row = list(range(len(said) + 1))
     for done, word in enumerate(heard, 1):
