@@ -22,7 +22,10 @@ def _samestep(*words: object) -> str:
     # The other benchmarks have one thread.
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     command = [sys.executable, "-m", "common.cli", *map(str, words)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
+    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment)
+    if ended.returncode:
+        sys.exit(ended.stdout)
+    return ended.stdout
 
 
 def race(flags: list[object]) -> None:

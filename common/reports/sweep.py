@@ -226,6 +226,8 @@ class Sweep:
         names = list(map(_as_flags, self.differences))
         if all(0 < len(name) <= _LONGEST_NAME for name in names) and len(set(names)) == len(names):
             return names
+        if not self.groups[1:]:
+            return ["all"]
         above = commonpath([group.runs[0].folder.absolute().parent for group in self.groups])
         return [
             str(group.runs[0].folder.absolute().relative_to(above)) + ", ..." * bool(group.runs[1:])
@@ -259,10 +261,10 @@ class Sweep:
             section(
                 Listing("The settings that differ", ["runs", "seeds", "settings"], settings), is_wide=True
             ),
+            *map(section, more),
             element("h2", "By step"),
             draw_loss(losses),
             draw_grid(others),
-            *map(section, more),
         ]
         write_page(path, f"{sum(len(group.runs) for group in self.groups)} runs", parts)
 

@@ -184,15 +184,16 @@ def test_torchvisions_weights_get_their_transforms_pixels(name, monkeypatch):
     )
 
 
-def test_a_run_keeps_timms_crop_mode_for_timm(tmp_path):
+@pytest.mark.parametrize(("fit", "mode"), [("own", "border"), ("squash", "squash")])
+def test_a_run_keeps_timms_crop_mode_for_timm(fit, mode, tmp_path):
     network = timm.create_model("test_resnet", pretrained_cfg_overlay={"crop_mode": "border"})
     timm.models._hub.save_for_hf(network, tmp_path / "model", safe_serialization=True)
     flags = ["--preset", "finetune", "--model", f"local-dir:{tmp_path}/model", "--image-size", 32]
-    flags += ["--data", write_photo_set(tmp_path / "data", 2, 1), "--max-steps", 1]
+    flags += ["--data", write_photo_set(tmp_path / "data", 2, 1), "--max-steps", 1, "--fit", fit]
     train_recipe("imagenet", [*flags, "--out", tmp_path / "run"])
     again = timm.create_model(f"local-dir:{tmp_path}/run/final", pretrained=True)
     stated = timm.data.resolve_model_data_config(again)
-    assert stated["crop_mode"] == "border"
+    assert stated["crop_mode"] == mode
     assert_same_pixels(Card.load(tmp_path / "run/final"), timm.data.create_transform(**stated))
 
 

@@ -1,4 +1,4 @@
-"""--fit and --balance-classes."""
+"""--fit, --balance-classes, and the ids of images."""
 
 import json
 import runpy
@@ -121,3 +121,10 @@ def test_several_labels_are_balanced_as_in_a_matrix(tmp_path):
     table = write_csv(tmp_path / "labels.csv", rows, ("file", "a", "b", "c"))
     corpus = load_corpus(table, None, SplitOptions(label_column="a,b,c", split_rule="none"))
     assert corpus.balanced_weights() == pytest.approx(class_balanced_weights(masks))
+
+
+def test_an_image_has_the_same_id_in_shards(tiles, tmp_path):
+    pack(PackOptions(data=tiles, out=tmp_path / "shards"))
+    sets = (load_corpus(data, None, SplitOptions()).train for data in (tiles, tmp_path / "shards"))
+    ours, packed = (list(map(images.row_id, range(16))) for images in sets)
+    assert ours == packed and len(set(ours)) == 16
