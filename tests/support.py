@@ -70,7 +70,10 @@ _CONTEXT.set_forkserver_preload(
         "transformers.generation.utils",
         "sklearn.datasets",
         "common.cli.rank",
-        *(f"recipes.{name}.train" for name in ("bert", "imagenet", "tacotron2", "tagging", "translation")),
+        *(
+            f"recipes.{name}.train"
+            for name in ["bert", "imagenet", "lm", "tacotron2", "tagging", "translation"]
+        ),
     ]
 )
 

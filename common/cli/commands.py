@@ -11,6 +11,7 @@ from common.checking.compare import compare, compare_many
 from common.cli.launch import start
 from common.cli.options import check_reads_stores, parse_flags, read_command
 from common.cli.rank import Job
+from common.cli.speech import proofread, transcribe
 from common.cli.verify import verify
 from common.runtime import launched, logs, process
 from common.runtime.errors import InputError, RunFailed, suggest
@@ -28,9 +29,10 @@ def run(arguments: list[str], main: Callable[[], NoReturn]) -> int:
         return function(ArgumentParser(f"samestep {command}", description=function.__doc__), arguments[1:])
     if command == "sweep":
         return _sweep(ArgumentParser("samestep sweep", description=_sweep.__doc__), arguments[1:], main)
-    if command in ("verify", "doctor"):
-        return (verify if command == "verify" else _doctor)(arguments[1:])
-    known = ["train", "prepare", "pack", "eval", "predict", *with_parser, "sweep", "verify", "doctor"]
+    plain = {"verify": verify, "doctor": _doctor, "transcribe": transcribe, "proofread": proofread}
+    if command in plain:
+        return plain[command](arguments[1:])
+    known = ["train", "prepare", "pack", "eval", "predict", *with_parser, "sweep", *plain]
     if command not in known:
         raise InputError(f"there is no command {command!r}. {suggest(command, known)}")
     takes_run, flags = command in ("eval", "predict"), arguments[2:]

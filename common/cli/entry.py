@@ -21,12 +21,14 @@ samestep: the same training run on any number of GPUs
   samestep pack RECIPE --data PATH --out DIR        write a data set as tar shards
   samestep eval RUN --data PATH [--out DIR]         score a run's model on labelled data
   samestep predict RUN --input PATH --output PATH   apply a run's model to new input
-  samestep export RUN --to FORMAT --out DIR         write a run's model for onnx or ctranslate2
+  samestep export RUN --to FORMAT --out DIR         write a run's model for onnx, ctranslate2 or piper
   samestep rows RUN --step N                        show the rows of a step
   samestep replay RUN --step N                      take a step again, and show where its loss is from
   samestep verify RECIPE [flags]                    check that a recipe keeps the promises
   samestep verify -- SCRIPT.py [arguments]          likewise for a script that uses Run or an adapter
   samestep compare RUN RUN [RUN ...]                show what differs, and how the runs score
+  samestep transcribe RECORDING --out DIR           cut a long reading into a speech corpus
+  samestep proofread CORPUS                         name the recordings whose texts don't match
   samestep new NAME --from RECIPE                   copy a recipe into this folder, to change it
   samestep doctor [--nproc N]                       describe this machine, and try its devices
 

@@ -129,6 +129,7 @@ def proofread(data: Path, reading: ListReading, options: Listening, cache: Path 
         words = [word for _ in its_parts for word in next(in_turn)]
         if differences := mismatches(words, each.text, language):
             found.append(f"{each.place}: {each.name} has {'; '.join(differences)}")
+    log.info("recordings that Whisper has heard: %d. Named: %d.", len(parts), len(found))
     return found
 
 
