@@ -60,8 +60,9 @@ def write_decoder(folder: Path, **sizes: Any) -> Path:
     template += "{% if add_generation_prompt %}assistant {% endif %}"
     options: dict[str, Any] = {"eos_token": words[0], "pad_token": words[0], "chat_template": template}
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
-    usual = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": len(words)}
-    usual |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    usual: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    usual |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+    usual |= {"vocab_size": len(words), "tie_word_embeddings": True}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**usual | sizes)).save_pretrained(folder)
     return folder
 

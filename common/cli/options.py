@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from common.cli import accelerate_config
 from common.cli.flags import HELP, help_text, read_flags
@@ -25,7 +25,10 @@ from common.settings.machine import Hardware, fitted
 from common.settings.recipes import code_digest, is_built_in, recipe_of, settings_class, short_name
 from common.settings.stored import StoredRun, began_as, stored_runs
 
-S = TypeVar("S", bound=Machine | PackSettings)
+if TYPE_CHECKING:
+    from common.speech import Listening
+
+S = TypeVar("S", bound="Machine | PackSettings | Listening")
 
 
 def training_settings(

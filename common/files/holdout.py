@@ -1,7 +1,7 @@
 """The one hold-out, and the rows that are both trained on and scored, which flatter a model."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,7 @@ _RULES: dict[str, Callable[..., Mask]] = {"even": _evenly, "none": _evenly}
 _RULES |= {"per-class": _per_class, "per-speaker": _per_speaker, "by-text": _by_text}
 
 
-def count_shared(trained: list[Ids], scored: Ids, name: str, unit: str = "rows") -> int:
+def count_shared(trained: Sequence[Ids], scored: Ids, name: str, unit: str = "rows") -> int:
     """Counts the rows of the set `name` that are in one of the training sets too, for `Task.shared_rows`."""
     is_shared = np.zeros(len(scored), bool)
     for ids in trained:

@@ -148,11 +148,11 @@ def find_documents(
     found = Documents(True in kinds, digests, [digests, names, options.reading_key()])
     for sources, named in ((found.train, train), (found.val, splits.val), (found.test, splits.test)):
         sources.update({name: partial(read_passages, paths, options) for name, paths in named.items()})
-    is_drawn = False
+    tables, is_drawn = {name for name, paths in train.items() if options.is_table(paths[0])}, False
     if isinstance(options, Splitting) and splits.holds_out(options):
-        for name, paths in train.items():
-            is_drawn |= (is_table := options.is_table(paths[0]))
-            parts = (_Rows if is_table else _End)(found.train[name], options, name)
+        is_drawn = bool(tables)
+        for name in train:
+            parts = (_Rows if name in tables else _End)(found.train[name], options, name)
             found.train[name] = partial(parts.read, False)
             found.val[f"holdout-{_as_name(name)}" if mixed else "holdout"] = partial(parts.read, True)
     found.unused["split_duplicates"] = "a row's copies always stay on one side here"

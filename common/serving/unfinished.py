@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -48,7 +49,7 @@ def as_saved_model(
         scratch = stack.enter_context(TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True))
         saved, kind = Path(scratch, run.resolve().name, "model"), settings_class(package)
         # As in `prepare`, a recipe then does without the GPUs that its settings ask for.
-        here = {"out": run, "cache_dir": cache_dir, "plan_only": True}
+        here: dict[str, Any] = {"out": run, "cache_dir": cache_dir, "plan_only": True}
         settings = kind(**read_config(run / CONFIG, kind) | here)
         log.info("building the model of %s again, to open its checkpoint", run)
         try:

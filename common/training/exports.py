@@ -171,7 +171,7 @@ def _test(saved: Path, sets: list[str], stepper: Stepper, task: Task) -> dict[st
     log.info("scoring best/ on %s", ", ".join(sets))
     model, adapter = stepper.model, saved / _ADAPTER
     # The merged weights give `eval`'s scores, unless the model's bf16 would round them more than fp16 does.
-    would_round = stepper.settings.precision == "fp16" and stepper.base.in_half
+    would_round = stepper.settings.precision == "fp16" and bool(stepper.base.in_half)
     takes_adapter = would_round and stepper.world.on_main(adapter.exists)
     try:
         weights = from_main(

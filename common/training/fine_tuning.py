@@ -186,7 +186,7 @@ def _note_base(
     # A pass changes such an embedding, frozen or not.
     given -= {layer.weight for layer in layers if getattr(layer, "max_norm", None)}
 
-    owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
+    owners = Counter[Any](each for module in model.modules() for each in module.parameters(recurse=False))
     linear = [
         each for each in inside if _is_linear(each) and each.weight in given and owners[each.weight] == 1
     ]
@@ -206,7 +206,7 @@ def save_adapter(model: nn.Module, part: str, folder: Path) -> None:
     base, modules = BaseWeights.of(model), dict(network.named_modules(remove_duplicate=False))
     state = network.state_dict(keep_vars=True)
     own = {name: x for name, x in state.items() if prefix + name not in base.names and isinstance(x, Tensor)}
-    adapted, uses = _adapted_layers(network), Counter(own.values())
+    adapted, uses = _adapted_layers(network), Counter[Tensor | None](own.values())
 
     def is_saved_whole(name: str) -> bool:
         """peft gives such a layer a copy, and finds it by its name's end. It loads the rest in place."""

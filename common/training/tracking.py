@@ -94,8 +94,8 @@ class Tracker:
         totals["data_wait"] += waited + result.data_wait
         if tokens:
             totals[f"{self._length_unit}_per_second"] += tokens
-        if times := result.rank_seconds:
-            totals["rank_wait"] += max(times) - fmean(times)
+        if by_rank := result.rank_seconds:
+            totals["rank_wait"] += max(by_rank) - fmean(by_rank)
         self._bar.set_postfix_str(f"loss {result.loss:.4f}  {self._described_speed}", refresh=False)
         self._bar.update()
         if result.fingerprint:

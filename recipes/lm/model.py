@@ -66,9 +66,10 @@ def load_model(source: str | Path, tokenizer: Any, may_be_half: bool = False) ->
         if published.is_encoder_decoder:
             raise InputError(f"{source} has an encoder, so it is a model for the translation recipe")
         dtype = torch.bfloat16 if may_be_half and published.dtype == torch.bfloat16 else torch.float32
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, output_loading_info=True, **hub
         )
+    model, report = loaded
     pretrained.require_weights(source, report["missing_keys"])
     if len(tokenizer) > (known := model.get_input_embeddings().num_embeddings):
         raise InputError(

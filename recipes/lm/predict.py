@@ -84,11 +84,11 @@ def samples(causal: CausalModel, tokenizer: Any, rows: Rows, config: Config) -> 
 def evaluate(folder: Path | None, config: EvalConfig, world: World) -> None:
     """Scores the model that is saved in `folder`, or else --model."""
     source, card = folder or str(config.model), Card.load(folder) if folder else None
-    found = open_documents(config.data, config, like=card and card.columns)
+    found = open_documents(config.data, config, like=card.columns if card else None)
     sets = found.val | found.test or {"eval": next(iter(found.train.values()))}
     tokenizer = load_tokenizer(source, config.chat_template)
     model = load_model(source, tokenizer)
-    length = fit_length(model, config.max_length or (card and card.max_length))
+    length = fit_length(model, config.max_length or (card.max_length if card else None))
     _, scored = load_sets(replace(found, train={}, val=sets, test={}), tokenizer, length, config)
     causal = CausalModel(model, length)
     model.to(world.device)

@@ -112,7 +112,7 @@ def build_task(config: Config, world: World) -> tuple[nn.Module, Task]:
 
 
 def unused_settings(config: Config, documents: Documents) -> dict[str, str]:
-    unused = {}
+    unused: dict[str, str] = {}
     if config.model or config.init_from:
         unused |= dict.fromkeys(SIZES, "the model is pretrained")
     elif config.tokenizer:
