@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -70,6 +71,19 @@ def usual_torch():
     torch.use_deterministic_algorithms(False)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def usual_logging():
+    """A command that runs in this process leaves its messages turned on."""
+    from common.runtime import logs
+
+    yield
+    logs._handler.to_stderr = False
+    for logger in logging.root.manager.loggerDict.values():
+        if logs._handler in getattr(logger, "handlers", ()):
+            logger.removeHandler(logs._handler)
+            logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

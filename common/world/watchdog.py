@@ -44,13 +44,16 @@ class Watchdog:
             thread.join(5)
 
     def _post(self) -> None:
+        # The first note goes out at once, since it tells the others this rank's host.
+        while not (world := self.world):
+            if self._stopped.wait(0.05):
+                return
         for tick in count():
+            with suppress(Exception):  # A rank that can't post looks silent, which is what it is.
+                note = _Note(tick, self._idle, world.pulse.meetings, socket.gethostname())
+                world.post(_TOPIC, json.dumps(note))
             if self._stopped.wait(self._interval):
                 return
-            if world := self.world:
-                with suppress(Exception):  # A rank that can't post looks silent, which is what it is.
-                    note = _Note(tick, self._idle, world.pulse.meetings, socket.gethostname())
-                    world.post(_TOPIC, json.dumps(note))
 
     def _watch(self) -> None:
         waited = 0.0

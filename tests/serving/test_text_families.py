@@ -147,6 +147,8 @@ def test_pairs_are_served_as_they_validated(task, labels, tmp_path):
     folder = classifier(tmp_path, model, pairs, labels, "--task", task)
     validated = lines(folder / "predictions.jsonl")
     assert len({str(row["prediction"]) for row in validated}) > 1
+    # Several labels get one confidence only where they are scored, to rank the mistakes.
+    validated = [{"prediction": row["prediction"]} for row in validated]
     assert_alike(load(folder)(pairs), validated)
     assert_alike(served(folder, tmp_path / "served")()(pairs), validated)
     assert (tmp_path / "served/tokenizer.json").exists() == (task == "regression")

@@ -59,9 +59,12 @@ CASES = {
     "sgd with an average": {"optimizer": "sgd", "lr": 0.002, "ema": 0.9},
     "muon": {"optimizer": "muon"},
     "lamb with frozen layers": {"optimizer": "lamb", "freeze": ("tokens", "blocks.0")},
-    # Without noise, since BatchNorm over three rows would magnify bf16's rounding.
+    # BatchNorm over three rows would magnify bf16's rounding, and so would AdamW, whose first step follows
+    # the sign of even the smallest gradient.
     "bf16 with activation checkpointing": {
         "precision": "bf16",
+        "optimizer": "sgd",
+        "lr": 0.002,
         "activation_checkpointing": True,
         "noise": False,
     },
@@ -101,7 +104,8 @@ def test_the_bits_hold_across_a_resume_at_another_size(toys, case):
     norms = [[entry["grad_norm"] for entry in lines(run / "metrics.jsonl")] for run in (resumed, plain)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
     ours, theirs = (load_file(run / "final/model.safetensors") for run in (one, plain))
-    torch.testing.assert_close(ours, theirs, atol=1e-3 if "bf16" in case else 1e-4, rtol=0)
+    takes_small_steps = CASES[case].get("optimizer") == "sgd"
+    torch.testing.assert_close(ours, theirs, atol=1e-5 if takes_small_steps else 1e-4, rtol=0)
 
 
 def recipe_run(recipe, flags, world, room=None):

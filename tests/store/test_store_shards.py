@@ -18,7 +18,7 @@ from benchmarks.local_store import Relay, free_ports
 from common.data import TarShards, make_loader, write_shards
 from common.data.store import shards as stored_rows
 from common.data.store.transport import Request
-from support import ROOT, run, wait_until
+from support import ROOT, python_path, run, wait_until
 from toy.shards import ROWS, everything, noisy, rows_asked_for, without_checksums, write_rows
 
 pytestmark = pytest.mark.xdist_group("store")
@@ -267,5 +267,5 @@ print(shards[5]["cls"], "common" in sys.modules)
 shards.read_ahead(range(100, 0, -1))
 """
     s3.delay = 0.05
-    advice, *rest = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
+    advice, *rest = run(sys.executable, "-c", program, env={"PYTHONPATH": python_path(tmp_path)}).splitlines()
     assert "the extra `store`: pip install s3fs gcsfs" in advice and rest == ["5 False"]
