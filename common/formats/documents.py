@@ -5,6 +5,7 @@ All is streamed, and a long text comes in passages, so memory does not grow with
 
 import json
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -39,22 +40,28 @@ from common.runtime import InputError, counted
 
 Message = dict[str, Any]
 
+_SYSTEM = Field("system", ["system system_prompt"], required=False, may_be_empty=True)
 _FIELDS = {
     "messages": [
         Field("messages", ["messages conversations conversation chat"], is_text=False),
         Field("tools", ["tools"], required=False, may_be_empty=True, is_text=False),
+        _SYSTEM,
     ],
     "prompt": [
         Field("prompt", ["prompt instruction", "question", "input"], is_text=False),
         Field("completion", ["completion output response", "answer"], is_text=False),
         Field("context", ["input context"], required=False, may_be_empty=True),
-        Field("system", ["system system_prompt"], required=False, may_be_empty=True),
+        _SYSTEM,
     ],
     "text": [Field("text", ["text", "content document"], fits=bool, may_be_empty=True, is_text=False)],
 }
+# Beside a prompt and its answer, these change what the answer means, or say that it is a bad one.
+_TELLING = ("instruction", "question", "choices", "options", "history", "label")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_infos?|dataset_dict)(\..*)?")
+
+_TAKE_ALL = "Where some files are named for training, only --take-split all takes the others."
 
 _PASSAGE = 2**16
 # Tokenizers part words before a space anyway, so a cut there changes no token. Some scripts have no spaces.
@@ -177,14 +184,18 @@ def _find_files(data: Path, options: DocumentReading) -> Splits:
     names = {path: name for path, name in names.items() if "/." not in f"/{name}"}
     files = [path for path, name in names.items() if accept(path) and options.takes(name)]
     named = [] if options.take_split == "all" else [path for path in files if split_in(names[path])]
-    if named and len(files) > 2 * len(named) + 1:
+    # A title such as "The Night Train" must not push out the other books.
+    endings = {path.suffix for path in named if split_in(names[path]) == "train"}
+    rest = sorted(set(files) - set(named))
+    is_rare = len(rest) > len(named) + 1
+    if named and (other := next((path for path in rest if is_rare or path.suffix in endings), None)):
         raise InputError(
-            f"{data}: {names[named[0]]} is named for a split, but most files are not. To train on them all,"
-            " add --take-split all. Or put the training files into a folder named train."
+            f"{data}: {names[named[0]]} is named for a split, but {names[other]} is not. To train on all"
+            " files, add --take-split all. Or --exclude some, or put the training files into train/."
         )
     splits = find_splits(data, options, set(named).__contains__) if named else Splits(data)
     taken = {*chain(*splits.train.values(), *splits.val.values(), *splits.test.values())}
-    if not splits.train and (rest := sorted(set(files) - set(named))):
+    if not splits.train and rest:
         splits.train["train"] = rest
         taken.update(rest)
     if not taken:
@@ -203,7 +214,7 @@ def _by_source(files: list[Path], patterns: Sequence[str], data: Path) -> dict[s
             raise InputError(f"--mix: {path} must be in one source, and is in {fitting or 'none'}")
         sources[fitting[0]].append(path)
     if empty := [pattern for pattern, paths in sources.items() if not paths]:
-        raise InputError(f"--mix: {empty[0]} matches no training file in {data}")
+        raise InputError(f"--mix: {empty[0]} matches no training file in {data}. {_TAKE_ALL}")
     return sources
 
 
@@ -253,19 +264,22 @@ def read_passages(
     """The files' passages in order. `to_predict` keeps every row, and asks for no answers."""
     if len(kinds := {options.is_table(path): path for path in paths}) > 1:
         raise InputError(
-            f"{kinds[True]} is a table and {kinds[False]} plain text. Choose with --include, or use --mix."
+            f"{kinds[True]} is a table and {kinds[False]} plain text. Choose with --include, or train with"
+            " --mix."
         )
     if (kind := _kind_of(paths[0], options, not to_predict)) == "file":
         yield from _of_files(paths, options.encoding)
         return
     fields = [each for each in _FIELDS[kind] if not (to_predict and each.name == "completion")]
     rows, empty = Rows(paths, fields, options, keep_empty=to_predict), account.LeftOut(paths[0].name)
+    if kind == "prompt" and not options.named_columns:
+        _refuse_telling_columns(rows)
     with empty:
         for row in rows:
             where, values = f"{row.table.path.name}, {row.table.unit} {row.line}", row.values
             try:
                 if kind != "text":
-                    chat = as_messages(values["messages"]) if kind == "messages" else _of_pair(**values)
+                    chat = _chat_of(values)
                     if not (to_predict or any(map(is_trained, chat[1:]))):
                         raise ValueError("the chat has no answer of the assistant's")
                     yield Passage(
@@ -296,16 +310,34 @@ def _of_files(paths: Sequence[Path], encoding: str | None) -> Iterator[Passage]:
     account.note(f"{paths[0].name}{more}: plain text, {account.amount(characters, 'character')}")
 
 
-def _of_pair(prompt: Any, context: str | None, system: str | None, completion: Any = ()) -> list[Message]:
-    """Either side may be a text or a list of messages. Alpaca's `input` follows its instruction."""
+def _refuse_telling_columns(rows: Rows) -> None:
+    table, chosen = rows.table, rows.columns.names
+    used = {table.index(name) for name in chain(*chosen.values())}
+    if left := [table.columns[at] for name in _TELLING for at in table.find(name) if at not in used]:
+        raise InputError(
+            f"{table.path}: the column {left[0]!r} may change what a row means, and would be left out. Work"
+            f" it into the prompts or `messages`, or to do without it, give --prompt-column"
+            f" {shlex.quote(chosen['prompt'][0])}."
+        )
+
+
+def _chat_of(row: dict[str, Any]) -> list[Message]:
+    """A prompt or a completion is a text or a list of messages. Alpaca's `input` follows its instruction."""
 
     def turns(role: str, cell: Any, more: str | None = None) -> list[Message]:
         if isinstance(cell, list):
             return as_messages(cell)
         return [{"role": role, "content": "\n\n".join(filter(None, [_as_text(cell).strip(), more]))}]
 
-    answers = [] if completion == () else turns("assistant", completion)
-    return [*(turns("system", system) if system else []), *turns("user", prompt, context), *answers]
+    if "messages" in row:
+        chat = as_messages(row["messages"])
+    else:
+        chat = turns("assistant", row["completion"]) if "completion" in row else []
+        # In tables of preferences, a completion is often the whole chat.
+        if not chat or chat[0]["role"] not in ("system", "user"):
+            asked = turns("user", row["prompt"], row["context"])
+            chat = [each | {"weight": 0} if is_trained(each) else each for each in asked] + chat
+    return turns("system", row["system"]) + chat if row["system"] and chat[0]["role"] != "system" else chat
 
 
 def as_messages(cell: Any) -> list[Message]:
@@ -318,7 +350,7 @@ def as_messages(cell: Any) -> list[Message]:
         message = {key: value for key, value in each.items() if value is not None}
         role = str(message.pop("from", message.get("role"))).lower()
         if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-            raise ValueError(f"a message's role is none of {', '.join(_KNOWN_ROLES)}")
+            raise ValueError(f"the role {role!r:.30} is none of {', '.join([*_KNOWN_ROLES, *_ROLES])}")
         content = message.pop("value", message.get("content"))
         if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
             content = "".join(_as_text(part["text"]) for part in content)
@@ -342,7 +374,7 @@ def _parsed(cell: Any) -> Any:
     try:
         return json.loads(cell) if isinstance(cell, str) else cell
     except (ValueError, RecursionError):
-        raise ValueError("a list is not valid JSON") from None
+        raise ValueError("the messages or tools are not valid JSON. From pandas, save with to_json") from None
 
 
 def _as_text(cell: Any) -> str:
@@ -373,6 +405,8 @@ class _End:
 
     def _choose(self) -> tuple[int, int]:
         stop = total = sum(len(each.text) for each in self.source())
+        if not total:
+            raise InputError(f"the {self.name} data has no text")
         start = int(total * (1 - (self.options.holdout or 0.1)))
         if self.options.fold:
             number, count = map(int, self.options.fold.split("/"))

@@ -34,6 +34,10 @@ class Rendered(NamedTuple):
     """Where each begins and ends in the text."""
 
 
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
 class ChatFormat:
     """A tokenizer's chat template. A tokenizer without one is given the plain one."""
 
@@ -57,15 +61,23 @@ class ChatFormat:
         template = self._tokenizer.get_chat_template(tools=tools)
         options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": asks}
         options["chat_template"] = _FIXED_DAY * ("strftime_now" in template) + template
-        if template == PLAIN_TEMPLATE and (tools or any("tool_calls" in m for m in messages)):
-            raise ValueError("the plain chat template has no place for tools")
         try:
             return str(self._tokenizer.apply_chat_template(list(messages), tools=tools, **options))
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refuses the chat: {error}") from None
 
+    def _check_tools(self, messages: Sequence[Message], tools: Any) -> None:
+        """A template that does not know tools drops them without a word."""
+        has_calls = any(message.get("tool_calls") for message in messages)
+        if not (tools or has_calls):
+            return
+        whole, bare = self._render(messages, tools), [_without_calls(message) for message in messages]
+        if (tools and whole == self._render(messages)) or (has_calls and whole == self._render(bare, tools)):
+            raise ValueError("the chat template has no place for tools. Choose a model whose template has")
+
     def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
         """The tokens after which the model answers."""
+        self._check_tools(messages, tools)
         return self._tokenizer.encode(self._render(messages, tools, asks=True), add_special_tokens=False)
 
     def rendered(self, messages: Sequence[Message], tools: Any = None) -> list[Rendered]:
@@ -73,6 +85,7 @@ class ChatFormat:
 
         Raises a ValueError that says why a chat can't be used.
         """
+        self._check_tools(messages, tools)
         texts: list[Rendered] = []
         for turn in (turn for turn, message in enumerate(messages) if turn and is_trained(message)):
             prompt, text = (

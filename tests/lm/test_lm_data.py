@@ -116,6 +116,7 @@ def test_every_layout_of_a_chat_gives_the_same_row(tmp_path):
         {"prompt": messages[:1], "completion": messages[1:]},
         {"instruction": "Add.", "input": "1, 2", "output": "3", "text": "not this"},
         {"question": "Add.\n\n1, 2", "answer": "3"},
+        {"prompt": "Add.\n\n1, 2", "completion": messages},
     ]
     paths = [write_lines(tmp_path / f"{number}.jsonl", [row]) for number, row in enumerate(layouts)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(layouts[:1]), tmp_path / "a.parquet")
@@ -124,6 +125,38 @@ def test_every_layout_of_a_chat_gives_the_same_row(tmp_path):
     expected = "<|im_start|>user\nAdd.\n\n1, 2<|im_end|>\n<|im_start|>assistant\n⟦3<|im_end|>⟧"
     for path in [*paths, tmp_path / "a.parquet", tmp_path / "a.csv"]:
         assert marked(path) == [expected], path
+
+
+def test_a_system_column_comes_first_and_a_prompts_own_answers_are_context(tmp_path):
+    (row,) = marked(write_lines(tmp_path / "a.jsonl", [{"system": "Be brief.", "messages": chat("a", "b")}]))
+    assert row.startswith("<|im_start|>system\nBe brief.<|im_end|>")
+    (row,) = marked(write_lines(tmp_path / "b.jsonl", [{"prompt": chat("a", "b", "c"), "completion": "d"}]))
+    assert re.findall("⟦(.*?)⟧", row) == ["d<|im_end|>"]
+
+
+@pytest.mark.parametrize("column", ["question", "choices", "history", "label"])
+def test_a_column_that_changes_the_meaning_is_left_out_only_on_request(tmp_path, column):
+    path = write_lines(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", column: "c"}])
+    with pytest.raises(InputError, match=f"'{column}' may change .* --prompt-column instruction"):
+        rows_of(path)
+    assert len(rows_of(path, "--prompt-column", "instruction")) == 1
+
+
+def test_tools_are_refused_unless_the_template_writes_them():
+    tokenizer, tools = byte_tokenizer(), [{"name": "weather"}]
+    called = [*chat("a"), {"role": "assistant", "content": "", "tool_calls": tools}]
+    with pytest.raises(ValueError, match="no place for tools"):
+        ChatFormat(tokenizer).prompt(chat("a"), tools)
+    writing_calls = tokenizer.chat_template.replace("m.content", "m.content + (m.tool_calls or '')|string")
+    tokenizer.chat_template = "{{ tools or '' }}" + writing_calls
+    assert ChatFormat(tokenizer).rendered(called, tools)[0].text.count("weather") == 2
+
+
+def test_a_title_that_names_a_split_pushes_out_no_other_text(tmp_path):
+    for name in ("Emma.txt", "The Night Train.txt"):
+        (tmp_path / name).write_text(name)
+    with pytest.raises(InputError, match=r"but Emma\.txt is not"):
+        opened(tmp_path)
 
 
 def test_the_plain_template_trains_every_answer_that_has_weight(tmp_path):
@@ -185,8 +218,9 @@ def test_a_template_gets_one_day_for_ever_and_one_that_loses_text_is_refused():
     [
         (chat("Only a question"), "no answer"),
         (chat("a", " "), "an answer is empty"),
-        ([{"role": "narrator", "content": "a"}], "role is none of"),
+        ([{"role": "narrator", "content": "a"}], "'narrator' is none of"),
         ("text", "not valid JSON"),
+        ([*chat("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}], "no place for tools"),
         ([{"role": "user", "content": [{"type": "image"}]}, *chat("a", "b")[1:]], "not a string"),
     ],
 )
