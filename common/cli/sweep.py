@@ -1,5 +1,6 @@
 """`samestep sweep`: trains a grid of runs side by side, each as `samestep train` would, and compares them."""
 
+import csv
 import importlib
 import multiprocessing
 import os
@@ -95,7 +96,12 @@ def sweep(parser: ArgumentParser, flags: list[str], command: Command) -> int:
     stopping.listen()
     if machine.time_limit:
         stopping.request(after=seconds(machine.time_limit))
-    _train_all(jobs, package, command)
+    # Finished runs check their settings and data first, so that no new run trains beside unlike ones.
+    earlier = [job for job in jobs if (job.folder / "results.json").exists()]
+    _train_all(earlier, "finished earlier", package, command)
+    if any(job.status == InputError.status for job in earlier):
+        raise InputError(f"{out} has runs with other settings or data. Give this sweep a new --out.")
+    _train_all([job for job in jobs if job not in earlier], "to train", package, command)
     if stopped := sum(job.status == Stopped.status for job in jobs):
         raise Stopped(
             f"stopped with {stopped} of {len(jobs)} runs to finish. The same command resumes {out}."
@@ -113,16 +119,17 @@ def _grid(package: str, flags: list[str], varied: list[str], folds: int | None, 
     kind = recipes.settings_class(package)
     fixed, axes = read_flags(kind, flags), dict[str, dict[str, list[str]]]()
     for text in varied:
-        name, _, values = text.partition("=")
+        name, _, listed = text.partition("=")
+        values = next(csv.reader([listed.replace("\n", " ")]))
         name = name.lstrip("-").replace("-", "_")
-        if not re.fullmatch(r"\w+", name) or not all(values.split(",")):
+        if not re.fullmatch(r"\w+", name) or not (values and all(values)):
             raise InputError(f"--vary takes a setting and its values, such as lr=1e-5,3e-5, and not {text!r}")
         if name in axes or name in fixed:
             raise InputError(f"{flag(name)} is given twice. Put all its values into one --vary.")
         if name in _THE_SAME_FOR_ALL:
             raise InputError(f"{flag(name)} is the same for all runs of a sweep, so it can't be varied")
         axes[name], read = {}, []
-        for value in values.split(","):
+        for value in values:
             words = _as_flag(kind, name, value)
             if (meant := read_flags(kind, words)) in read:
                 raise InputError(f"--vary {name} has the value {value} twice")
@@ -181,12 +188,14 @@ def _slots(jobs: list[_Job]) -> list[_Slot]:
     return [_Slot(gpus[n * each :][:each], cores[n * share :][:share]) for n in range(slots)]
 
 
-def _train_all(jobs: list[_Job], package: str, command: Command) -> None:
+def _train_all(jobs: list[_Job], which: str, package: str, command: Command) -> None:
     """Sets each job's status."""
+    if not jobs:
+        return
     free, machine = _slots(jobs), jobs[0].settings
     # No flag, since with --exact the threads are part of the run.
     os.environ["OMP_NUM_THREADS"] = str(max(1, allowed_cores() // (len(free) * (machine.nproc or 1))))
-    _say(f"{len(jobs)} runs, {len(free)} at a time. Their output goes to {jobs[0].log.parent}.")
+    _say(f"runs {which}: {len(jobs)}, {len(free)} at a time. Their output goes to {jobs[0].log.parent}.")
     # Importing can take longer than a small run's steps, so on a CPU it is done once, and the runs are
     # forked. CUDA doesn't survive a fork, and any import may have touched it.
     is_on_cpu = not free[0].gpus and machine.device != "cuda"

@@ -74,6 +74,12 @@ class Run:
         """The score that chose best/."""
         return (self.results.get("best") or {}).get(self.results.get("metric"))
 
+    def scored_ids(self) -> Iterator[str]:
+        """Of the validation rows, in a recipe whose predictions have ids."""
+        if (path := self.folder / "predictions.jsonl").exists():
+            with path.open("rb") as file:
+                yield from (str(row["id"]) for row in map(json.loads, file) if "id" in row)
+
     @property
     def ends_at_its_best(self) -> bool:
         return not self.results.get("best") or self.results["best"]["step"] == self.results["step"]
@@ -152,11 +158,7 @@ class Sweep:
         for seeds in by_kind:
             first = seeds[0][0]
             groups.append(Group(seeds, first.places | first.settings | _state(seeds[0])))
-        yardsticks = {
-            (folds[0].results["metric"], sum(run.results["best"].get("count", 0) for run in folds))
-            for folds in (group.by_seed[0] for group in groups if group.merits)
-        }
-        self.metric: str | None = yardsticks.pop()[0] if len(yardsticks) == 1 else None
+        self.metric = _shared_metric([group.by_seed[0] for group in groups if group.merits])
         """What the groups are ordered by, if they are."""
         if self.metric:
             groups.sort(key=lambda group: -fmean(group.merits or [-math.inf]))
@@ -171,6 +173,8 @@ class Sweep:
             without = [name for name in differing if name != _CONTENT]
             if len({tuple(map(each.get, without)) for each in described}) == len(described):
                 differing = without
+        if "state" not in differing and any(each["state"].endswith("folds") for each in described):
+            differing.append("state")
         self.differences = [{name: each.get(name, "") for name in differing} for each in described]
 
     def table(self, metric: str | None = None) -> Listing:
@@ -197,7 +201,7 @@ class Sweep:
             return [name for name in columns if not name.startswith("best/ ")]
         return columns
 
-    def remarks(self) -> Iterator[str]:
+    def remarks(self, metric: str | None = None) -> Iterator[str]:
         """How to read the table, and what it shows."""
         runs = [run for group in self.groups for run in group.runs]
         means = ["the folds, weighted by their rows"] * any(run.fold for run in runs)
@@ -214,7 +218,9 @@ class Sweep:
         first, second, *_ = ranked
         lead = f"{self.names()[0]} leads by {fmean(first) - fmean(second):.2g}"
         yield f"The best comes first, by the validation {self.metric} of best/."
-        if not (first[1:] and second[1:]):
+        if metric not in (None, self.metric):
+            yield f"To choose by {metric}, train the runs with --metric {metric}."
+        elif not (first[1:] and second[1:]):
             yield f"{lead}, which may be chance: it takes several seeds of each to tell."
         else:
             spread = max(stdev(first), stdev(second))
@@ -235,7 +241,7 @@ class Sweep:
         ]
 
     def as_text(self, metric: str | None = None) -> list[str]:
-        return [*as_text(self.table(metric)), *self.remarks()]
+        return [*as_text(self.table(metric)), *self.remarks(metric)]
 
     def write_page(self, path: Path, metric: str | None = None, more: Sequence[Listing] = ()) -> None:
         losses, others, names = [], [], self.names()
@@ -257,7 +263,7 @@ class Sweep:
         ]
         parts = [
             section(Listing("Scores", table.columns[:end], scores), is_wide=True),
-            *(element("p", remark) for remark in self.remarks()),
+            *(element("p", remark) for remark in self.remarks(metric)),
             section(
                 Listing("The settings that differ", ["runs", "seeds", "settings"], settings), is_wide=True
             ),
@@ -267,6 +273,19 @@ class Sweep:
             draw_grid(others),
         ]
         write_page(path, f"{sum(len(group.runs) for group in self.groups)} runs", parts)
+
+
+def _shared_metric(contenders: Sequence[list[Run]]) -> str | None:
+    """The metric by which all validate, if that is on the same rows. Each contender is a seed's folds."""
+    yardsticks = {
+        (folds[0].results["metric"], sum(run.results["best"].get("count", 0) for run in folds))
+        for folds in contenders
+    }
+    if len({run.content for folds in contenders for run in folds}) > 1:
+        ids = (sorted(each for run in folds for each in run.scored_ids()) for folds in contenders)
+        if len({digest_value(each) for each in ids if each}) > 1:
+            return None
+    return yardsticks.pop()[0] if len(yardsticks) == 1 else None
 
 
 def _as_flags(settings: dict[str, str]) -> str:

@@ -92,7 +92,7 @@ class Settings(Sharding, FineTuning, Machine):
     skip_steps: tuple[str, ...] = ()
     """Leave the weights as they are in these steps, such as 120-135. Later steps keep their rows."""
     exclude_rows: Free[Path | None] = None
-    """A file with a training row's number on each line. Steps go without those rows, and keep the others."""
+    """A file with a training row's number or id a line. Steps go without those rows, and keep the others."""
 
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     """Decides the order of the data, augmentation, dropout and new weights."""

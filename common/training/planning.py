@@ -172,13 +172,15 @@ class LeftOut:
             if not task.row_id:
                 raise InputError(f"{path} lists rows by their ids, but this recipe's rows have only numbers")
             found = {row: its for row in range(count) if (its := task.row_id(row)) in wanted}
-            if not found:
-                raise InputError(f"no training row has one of the ids in {path}. Is it of other data?")
+            if not (found or getattr(settings, "fold", None)):  # One fold may hold them all out.
+                raise InputError(
+                    f"no training row has one of the ids in {path}. Are they held out, or of other data?"
+                )
         self._rows = np.array(sorted({*rows, *found}), np.int64)
         self._absent = len(wanted - set(found.values()))
 
     def note(self) -> None:
-        if len(self._rows):
+        if len(self._rows) or self._absent:
             absent = f"; {self._absent:,} more are listed, but held out or changed" * bool(self._absent)
             account.note(
                 f"--exclude-rows leaves out {account.amount(len(self._rows), 'training row')}{absent}"
@@ -203,12 +205,13 @@ def as_inputs(settings: Settings) -> dict[str, str]:
 
 
 def _listed_rows(path: Path) -> tuple[list[int], list[str]]:
-    """The numbers and the ids, one on each line. A tab or # may follow, and anything after it."""
+    """The numbers and the ids, one a line. A tab or # may follow, or after an id a CSV's other cells."""
     rows, ids = set(), set()
-    for number, line in enumerate(split_lines(read_text(path)), 1):
-        cell = line.strip().partition("\t")[0].partition("#")[0].strip()
-        if ROW_ID.fullmatch(cell):
-            ids.add(cell)
+    # Only ASCII counts here, and this encoding takes any byte that a spreadsheet may have put behind it.
+    for number, line in enumerate(split_lines(read_text(path, "iso-8859-15")), 1):
+        cell = line.strip().partition("\t")[0].partition("#")[0].strip('" ')
+        if ROW_ID.fullmatch(first := re.split('[",;]', cell)[0]):
+            ids.add(first)
         elif cell.isascii() and cell.isdecimal() and len(cell) < 19:
             rows.add(int(cell))
         elif cell:

@@ -77,6 +77,10 @@ def test_folds_give_the_bits_of_single_runs_and_a_second_call_trains_nothing(tmp
     assert "--lr 0.01 leads by" in samestep("sweep", *flags, "--out", tmp_path / "sweep")
     assert [*map(contents, swept)] == before and ranking.read_text() == edited
 
+    longer = [{5: 6, "lr=1e-7,0.01": "lr=1e-7,0.02"}.get(word, word) for word in flags]
+    assert "a new --out" in samestep("sweep", *longer, "--out", tmp_path / "sweep", status=2)
+    assert sorted((tmp_path / "sweep").glob("lr=*")) == swept
+
 
 def test_a_failed_run_ends_no_other_and_its_error_is_shown_once(work):
     flags = ["--epochs", 1, "--vary", "unreadable_row=3,None", "--vary", "noise=True,False", "--out", "out"]
@@ -121,7 +125,7 @@ def test_each_run_has_a_card_of_its_own(work):
     runs = sorted(psutil.Process(process.pid).children(), key=psutil.Process.cmdline)
     cards = [run.environ()["CUDA_VISIBLE_DEVICES"] for run in runs]
     process.terminate()
-    assert "3 runs, 2 at a time" in finish(process, 75) and cards == ["1", "0"]
+    assert "3, 2 at a time" in finish(process, 75) and cards == ["1", "0"]
     for seed in (0, 1):
         log = (work / f"out/logs/seed={seed}.log").read_text()
         assert "; cuda in " in log
@@ -153,7 +157,7 @@ def test_faults_are_named_before_any_run_starts(flags, message, tmp_path):
 
 
 def test_values_of_any_kind_get_flags_and_folders_of_their_own(capsys):
-    varied = ["--vary", "betas=0.8 0.9", "--vary", "data=../a b,.._a_b,../a/b"]
+    varied = ["--vary", "betas=0.8 0.9", "--vary", 'data=../a b,.._a_b,"../a,b"']
     in_process("mnist", *varied, "--out", "out", "--dry-run")
     commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
     assert commands[0][3:7] == ["--betas", "0.8", "0.9", "--data=../a b"]

@@ -15,7 +15,7 @@ from common.files import row_id, write_rows
 from common.reports.mislabelled import rank_mislabelled
 from common.reports.page import Listing, Marked, section
 from common.runtime.errors import InputError
-from common.training import confidence_of
+from common.training import confidence_of, planning
 from recipes.tagging.train import build_task
 from support import CPU, lines, train_recipe
 from toy.encoder import COLOURS, colour_rows, tagged_rows, write_conll, write_csv
@@ -74,6 +74,24 @@ def test_the_listed_rows_are_left_out_under_any_hold_out_and_order(noisy, holdou
     wrong = {training.index(rows[number]) for number in FLIPPED if rows[number] in training}
     assert wrong and set(range(len(training))) - trained_rows(run) == wrong
     assert f"--exclude-rows leaves out {len(wrong)} training row" in (run / "data.txt").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("form", [{"delimiter": "\t", "quoting": csv.QUOTE_ALL}, {"delimiter": ";"}, {}])
+def test_the_ranking_may_be_saved_by_a_spreadsheet(tmp_path, encoding, form):
+    with (path := tmp_path / "saved.csv").open("w", encoding=encoding, newline="") as file:
+        rows = [["# id", "text"], [row_id("a"), "£5, Á"], ["# " + row_id("b"), "hard"]]
+        csv.writer(file, **form).writerows(rows)
+    assert planning._listed_rows(path) == ([], [row_id("a")])
+
+
+def test_a_fold_may_hold_out_all_the_listed_rows(noisy, tmp_path):
+    (one := tmp_path / "one.tsv").write_text(ranked(noisy[2])[0]["# id"].removeprefix("# "))
+    for fold in "12":
+        more = ["--fold", f"{fold}/2", "--epochs", 1, "--exclude-rows", one, "--out", tmp_path / fold]
+        train_recipe("bert", [*noisy[0], *more])
+    counts = [(tmp_path / fold / "data.txt").read_text().partition("rows leaves out ")[2][0] for fold in "12"]
+    assert sorted(counts) == ["0", "1"]
 
 
 def test_ids_of_other_data_are_refused(noisy, tmp_path):

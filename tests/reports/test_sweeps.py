@@ -142,6 +142,22 @@ def test_test_scores_and_other_validation_sets_rank_nothing(runs, tmp_path):
     assert "validate on different rows" in Sweep(unlike).as_text()[-1]
 
 
+def test_as_many_rows_of_other_data_rank_nothing(runs, tmp_path):
+    folders = [rescored(runs[0], tmp_path, lr, 0, lr / 10, 0) for lr in (1, 2)]
+    record = json.loads((folders[1] / "run.json").read_text()) | {"inputs": {"the train set": "other"}}
+    (folders[1] / "run.json").write_text(json.dumps(record))
+    for ids, verdict in [("aa", "leads by"), ("ab", "validate on different rows")]:
+        for folder, its in zip(folders, ids, strict=True):
+            (folder / "predictions.jsonl").write_text(json.dumps({"id": its}) + "\n")
+        assert verdict in Sweep(folders).as_text()[-1]
+
+
+def test_a_lead_is_given_only_in_the_metric_that_is_shown(runs, tmp_path):
+    sweep = Sweep(rescored(runs[0], tmp_path, lr, 0, lr / 10, 0) for lr in (1, 2))
+    assert "leads by" in [*sweep.remarks("accuracy")][-1]
+    assert [*sweep.remarks("loss")][-1] == "To choose by loss, train the runs with --metric loss."
+
+
 def test_folds_are_pooled_by_their_rows_and_a_missing_one_wins_nothing(runs, tmp_path):
     folders = [rescored(runs[0], tmp_path, 2, 0, 1.0, 1.0, "1/2", 30)]
     for seed, first in enumerate([0.8, 0.4]):
@@ -153,6 +169,7 @@ def test_folds_are_pooled_by_their_rows_and_a_missing_one_wins_nothing(runs, tmp
         ["0.55 ± 0.21", "0.3 ± 0", "0 1", "1", "finished"],
         ["1", "1", "0", "2", "1 of 2 folds"],
     ]
+    assert Sweep(folders[:1]).table().rows[0][-1] == "1 of 2 folds"
 
 
 def test_a_setting_is_listed_only_for_the_runs_that_use_it(runs, tmp_path):
