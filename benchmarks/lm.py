@@ -1,4 +1,4 @@
-"""Real tokens a second, beside TRL's SFTTrainer. SmolLM2-135M on GSM8K, with 8 chats a step, in bf16."""
+"""Real tokens a second, beside TRL's SFTTrainer. SmolLM2-135M on GSM8K, with 8 chats a step."""
 
 import importlib.util
 import json
@@ -66,16 +66,8 @@ def race(flags: Sequence[object], length: Length) -> dict[str, float]:
     return compare(peers | {"ours": ours}, length.rounds, "real tokens a second")
 
 
-def flags_for(data: Path) -> list[object]:
-    model = [
-        "--model",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "--data",
-        data / "language/gsm8k-messages/train.jsonl",
-    ]
-    # bf16 is SFTTrainer's default, on a CPU too.
-    return [*model, "--device", "cpu", "--precision", "bf16", "--global-batch", 8, "--split-rule", "none"]
-
-
 def main(data: Path) -> None:
-    race(flags_for(data), Length(1, 3, 2))
+    chats = data / "language/gsm8k-messages/train.jsonl"
+    flags = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", chats, "--split-rule", "none"]
+    # SFTTrainer's default is bf16, which most processors only emulate, so all compute in fp32.
+    race([*flags, "--device", "cpu", "--precision", "fp32", "--global-batch", 8], Length(1, 2, 2))

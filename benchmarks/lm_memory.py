@@ -14,17 +14,7 @@ def measure(text: bytes, megabytes: int, flags: Sequence[object] = ()) -> None:
     with tempfile.TemporaryDirectory() as folder:
         with (corpus := Path(folder, "corpus.txt")).open("wb") as file:
             file.writelines([text] * round(megabytes * 1e6 / len(text)))
-        words = [
-            "--data",
-            corpus,
-            "--cache-dir",
-            folder,
-            "--out",
-            Path(folder, "run"),
-            "--device",
-            "cpu",
-            *flags,
-        ]
+        words = ["--data", corpus, "--cache-dir", folder, "--out", f"{folder}/run", "--device", "cpu", *flags]
         command = [sys.executable, "-m", "common.cli", "train", "lm", *map(str, words), "--stop-at", "20"]
         process = subprocess.Popen(command, stdout=sys.stderr)
         _, status, used = os.wait4(process.pid, 0)

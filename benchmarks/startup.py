@@ -31,17 +31,7 @@ def main(data: Path) -> None:
             times.append(time.perf_counter() - began)
         print(f"samestep {' '.join(words)}: {statistics.median(times):.2f} s")
     for recipe, (place, *flags) in DATA.items():
-        words = [
-            "train",
-            recipe,
-            "--preset",
-            "laptop",
-            "--device",
-            "cpu",
-            "--data",
-            str(data / place),
-            *flags,
-        ]
+        words = ["train", recipe, "--preset=laptop", "--device=cpu", f"--data={data / place}", *flags]
         # The first run builds the caches.
         importing, starting = map(
             statistics.median, zip(*[_run(words) for _ in range(1 + ROUNDS)][1:], strict=True)

@@ -21,8 +21,10 @@ _ABBREVIATED = """capt=captain, co=company, col=colonel, dr=doctor, drs=doctors,
     messrs=messieurs, mr=mister, mrs=missus, prof=professor, rev=reverend, sgt=sergeant, sr=senior,
     st=saint, vs=versus, e.g=for example, i.e=that is"""
 _MEASURES = """mg=milligram, g=gram, kg=kilogram, mm=millimeter, cm=centimeter, km=kilometer, ml=milliliter,
-    oz=ounce, lb=pound, lbs=pound, min=minute, kb=kilobyte, mb=megabyte, gb=gigabyte"""
+    oz=ounce, lb=pound, lbs=pound, min=minute, kb=kilobyte, mb=megabyte, gb=gigabyte, hr=hour, hrs=hour,
+    ft=foot"""
 _TITLES, _UNITS = (dict(re.findall(r"(\S+)=([^,]+)", table)) for table in (_ABBREVIATED, _MEASURES))
+_PER = _UNITS | {"h": "hour", "s": "second", "l": "liter"}
 _MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 _MONEY = {
     "$": ("dollar", "dollars", "cent", "cents"),
@@ -70,6 +72,7 @@ def _by_case_and_form(text: str) -> str:
     """Reads what lower case and Unicode's normal forms would hide."""
     # "St." is a street after a name, and a saint before one.
     text = re.sub(r"((?:[a-z,] [A-Z]\w+|\d\w*) )St\.(?! ?[A-Z])($)?", _street, text)
+    text = re.sub(r"(?<=\w )St\.(?= [a-z])", "street", text)
     text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be])", " and ", text)
     text = re.sub(r"(?<=\d)(\u207b?)([\u00b2\u00b3\u00b9\u2070\u2074-\u2079]+)", _power, text)
     return text.replace("\u00b4", "'")
@@ -123,7 +126,8 @@ def _date(found: re.Match[str]) -> str:
 
 
 def _measure(found: re.Match[str]) -> str:
-    return f"{found[1]} {_UNITS[found[2]]}{'s' * (found[1] != '1')}"
+    unit = _UNITS[found[2]] if found[1] == "1" else f"{_UNITS[found[2]]}s".replace("foots", "feet")
+    return f"{found[1]} {unit}" + (f" per {_PER[found[3]]}" if found[3] else "")
 
 
 def _fraction(found: re.Match[str]) -> str:
@@ -147,17 +151,23 @@ def _number(found: re.Match[str]) -> str:
 _Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
 _RULES: _Rules = (
     (r"\bno\. ?(?=\d)", "number "),
+    (r"(?<![\w.,:-])(?<!\d )\d{1,3}(?: 000| \d{3}(?= 000))+\b", lambda found: found[0].replace(" ", ",")),
+    (r"< ?(?=[$\u00a3\u20ac]?\d)", " less than "),
+    (r"(?<![-=])> ?(?=[$\u00a3\u20ac]?\d)", " more than "),
+    (r"\bus(?=\$\d)", ""),
+    (r"(\d ?[ap]m)-(?=\d)", r"\1 to "),
     (r"\b(mrs?|dr)\b(?!\.)", r"\1."),
     (rf"\b({'|'.join(map(re.escape, _TITLES))})\.", lambda found: _TITLES[found[1]] + " "),
     (r"([$\u00a3\u20ac][\d,.]*\d)(k|m|bn?)\b", lambda found: f"{found[1]} {_SCALES[found[2][0]]}"),
     (r"(?<=[$\u00a3\u20ac])(?=\.\d)", "0"),
     (r"\b(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)\b", _date),
     (r"\b(?P<month>\d\d?)/(?P<day>\d\d?)/(?P<year>\d{4})\b", _date),
+    (r"(?<![\w.])(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>(?:19|20)\d\d)\b", _date),
     (rf"\b((?:{_MONTHS}) (?:[12]?[1-9]|[123]0|31))(?=,? \d{{4}}\b|[,.](?!\d)|$)", r"\1th"),
     (_TELEPHONE, lambda found: ", ".join(map(_one_by_one, re.findall(r"\d+", found[0])))),
     (rf"([$\u00a3\u20ac])({_NUMBER})-\1?(?=\d)", r"\2 to \1"),
     (r"(?<![\w.,:-])(\d[\d.,:]*)-(?=\d[\d.,:]*+(?!-))", r"\1 to "),
-    (rf"(?<![\w.,])(\d[\d.,]*) ?({'|'.join(_UNITS)})\b", _measure),
+    (rf"(?<![\w.,])(\d[\d.,]*) ?({'|'.join(_UNITS)})(?:/({'|'.join(_PER)}))?\b", _measure),
     (r"\b(\d\d?(?::\d\d)?) ?([ap])(?:m\b|\.m(?:\.(?!$)|\b))", r"\1 \2-m"),
     (r"(?<![\w-])-(?=[$\u00a3\u20ac]?\d)", "minus "),
     (rf"([$\u00a3\u20ac]) ?({_NUMBER})(?:\.(\d+))?( (?:thousand|[mb]illion|trillion)\b)?", _money),

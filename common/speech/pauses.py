@@ -19,6 +19,7 @@ _SHORTEST_WORD = 12
 # Whisper mishears a lone word more often than one in a phrase.
 _GOOD_CLIP = 150
 _MARGIN = 12
+_PADDING_DB = -95
 
 
 class Span(NamedTuple):
@@ -64,7 +65,10 @@ def _cut(levels: Floats, frame_seconds: float, max_seconds: float) -> list[Span]
     """Cuts at each long pause, and then at the longest pause of each part that is still too long."""
     if len(levels) < _SHORTEST_WORD:
         return []
-    noise = np.quantile(levels, 0.05)
+    # An editor's padding is quieter than the room, so it counts as the noise only where there is no other.
+    noise = np.quantile(some, 0.05) if (some := levels[levels > _PADDING_DB]).size else 0
+    if levels.max() <= noise + 10:
+        noise = np.quantile(levels, 0.05)
     if not (above := levels[levels > noise + 10]).size:
         return []
     is_loud = levels > max(np.quantile(above, 0.9) - 35, noise + 6)

@@ -27,6 +27,7 @@ _PUNCTUATION = re.compile(r"""((?:\s*(?:["()!?;]|(?!(?<=\d)\. +\w)[.,:](?!\w)|--
 _CLAUSE = re.compile(r"""(?=\S)(.*?)(?: ?((?:[!?;,:]|^\.|\.+(?=["') ]*$))[!?;,:."') ]*)(?!\S)|(?= ?$))""")
 # These make up a fifth of English, and are rare in its neighbours.
 _COMMONEST = ("the", "and", "of", "to", "that", "you", "it", "for", "with", "this", "your", "have", "not")
+_MANDARIN = "cmn-latn-pinyin"
 _SENTENCE = re.compile(
     r"""(?x) .{30,300}? (?: [.!?\u0964\u06d4\u061f]["')\u201d\u00bb]*\s | [\u3002\uff01\uff1f] )
     | .{1,300}$
@@ -71,6 +72,8 @@ class Spelling:
         if self.mode == "phonemes":
             if re.search("[ˈˌː]", text):
                 raise InputError(f"{place}: {text!r} is written in IPA, which needs --text ipa")
+            if self.phoneme_rule == "clauses":
+                self._refuse_chinese_characters(text, place)
             parts[::2] = map(self._pronounced, parts[::2])
         # Apart from its accents, a vowel is the same symbol with any of them.
         return " ".join(unicodedata.normalize("NFD", "".join(parts)).split())
@@ -100,6 +103,15 @@ class Spelling:
                 f"the transcripts don't look English, such as {(accented or sample)[0]!r}. Give --text plain"
                 " for their letters, or --text phonemes with their --language. For English, --no-check-text"
                 " goes on."
+            )
+
+    def _refuse_chinese_characters(self, text: str, place: str) -> None:
+        """espeak-ng would say "Chinese letter" for each, or in its voice cmn read their pinyin as English."""
+        is_read = self.language.lower() == _MANDARIN or self.tongue in ("yue", "hak")
+        if not is_read and (found := re.search("[\u3400-\u9fff]", text)):
+            raise InputError(
+                f"{place}: espeak-ng can't read {found[0]!r} in --language {self.language}. Mandarin needs"
+                f" --language {_MANDARIN}, and Japanese must be written in kana."
             )
 
     def _pronounced(self, text: str) -> str:
@@ -164,6 +176,12 @@ def _check_language(language: str) -> None:
         near = sorted(name for name in known if name[:2] == language[:2].lower())
         choices = f"It has {', '.join(near)}." if near else "`espeak-ng --voices` lists them."
         raise InputError(f"--language: espeak-ng has no {language!r}. {choices}")
+
+
+def voice_of(language: str) -> str:
+    """The name of a language's voice, such as "en" for en-gb. Piper takes only those."""
+    files = re.findall(r"(?m)^ *\d+(?: +\S+){3} +(?!mb/|!v/)(\S+)", _espeak([f"--voices={language.lower()}"]))
+    return str(files[0]).rpartition("/")[2].lower() if files else language
 
 
 def phonemes_of(words: str, language: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import soundfile
 
 from common.files import account, check_new_folder
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 LIST = "metadata.tsv"
 SURE = 0.6
 """Whisper is sure of a word to which it gives this probability."""
-_BATCH = 8
+_BATCH, _USUAL_PEAK = 8, 0.7
 _README = """\
 The texts in {list} are a model's: {whisper} heard them in these clips, and no person has checked them.
 
@@ -66,13 +67,15 @@ def transcribe(recordings: Sequence[Path], out: Path, max_seconds: float, option
     check_new_folder(out)
     for path in recordings:
         if not path.is_file():
-            raise InputError(f"{path} is no file")
+            hint = f". For a folder's recordings, give {shlex.quote(str(path))}/*.wav" * path.is_dir()
+            raise InputError(f"{path} is no file{hint}")
     spans = [(path, span) for path in recordings for span in cut_file(path, max_seconds)]
     parts = [_Part(path, span.start, span.end - span.start) for path, span in spans]
     with filled_whole(out, LIST) as folder:
         language, heard = _hear(parts, options)
         paces = [len(text_of(words)) / part.seconds for part, words in zip(parts, heard, strict=True)]
         usual_pace, rows = median([*filter(None, paces)] or [1]), list[list[str]]()
+        gains = {path: _gain([part for part in parts if part.path == path]) for path in recordings}
         (folder / "wavs").mkdir()
         with account.LeftOut("the clips") as left_out:
             for part, (_, span), words, pace in zip(parts, spans, heard, paces, strict=True):
@@ -80,7 +83,7 @@ def transcribe(recordings: Sequence[Path], out: Path, max_seconds: float, option
                     left_out.add("Whisper hears no word", str(part), unit="clip", warn=True)
                     continue
                 name, rate = f"wavs/{len(rows) + 1:04d}.wav", soundfile.info(part.path).samplerate
-                (folder / name).write_bytes(as_wav(part.samples(rate), rate))
+                (folder / name).write_bytes(as_wav(gains[part.path] * part.samples(rate), rate))
                 doubts = _doubts(words, pace / usual_pace, span.is_broken)
                 # A dash marks a turn in subtitles, and would start a formula in a spreadsheet.
                 rows.append([name, text_of(words).removeprefix("- "), "; ".join(doubts), str(part)])
@@ -92,9 +95,17 @@ def transcribe(recordings: Sequence[Path], out: Path, max_seconds: float, option
         write_text(folder / "README.md", _README.format(list=LIST, whisper=options.whisper))
     minutes, marked = sum(part.seconds for part in parts) / 60, sum(bool(row[2]) for row in rows)
     log.info("wrote %s of %.1f minutes, with Whisper's texts", account.amount(len(rows), "clip"), minutes)
-    log.info("%d have a doubt: listen to those, and correct or delete their rows in %s", marked, out / LIST)
-    flags = f"--data {shlex.quote(str(out))}" + f" --language {language}" * (language != "en")
+    if marked:
+        log.info("%d have a doubt: listen to those, and correct or delete them in %s", marked, out / LIST)
+    spoken = options.language or language
+    flags = f"--data {shlex.quote(str(out))}" + f" --language {shlex.quote(spoken)}" * (spoken != "en")
     log.info("then: samestep train tacotron2 --preset quick %s", flags)
+
+
+def _gain(parts: Sequence[_Part]) -> float:
+    """Brings a recording to the level of the others, since a voice would learn the difference as noise."""
+    rate = soundfile.info(parts[0].path).samplerate
+    return _USUAL_PEAK / median(float(np.abs(part.samples(rate)).max()) for part in parts)
 
 
 def _doubts(words: list[Word], pace: float, is_broken: bool) -> Iterator[str]:

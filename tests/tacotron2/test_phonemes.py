@@ -71,6 +71,14 @@ def test_older_runs_keep_their_phonemes_and_punctuation(language, written, spoke
         ("en-us", "Call 555-0134", "Call five five five, zero one three four"),
         ("en-us", 'She has a "cat"', "She has a cat"),
         ("en-us", "Yes (I think)\u2014or no\u2026 Why?!", "Yes, I think; or no. Why?"),
+        ("en-us", "Baker St. is open 9am-5pm", "Baker street is open nine a-m to five p-m"),
+        ("en-us", "Get 10 000 for US$5", "Get ten thousand for five dollars"),
+        ("en-us", "Go 60 km/h for >2 hrs", "Go sixty kilometers per hour for more than two hours"),
+        (
+            "en-us",
+            "It was <5 ft on 03.04.2024",
+            "It was less than five feet on April third, twenty twenty-four",
+        ),
         ("en-us", "IT IS US", "it is us"),
         ("en-us", "Dr. Jones has a .38", "doctor Jones has a 0.38"),
     ],
@@ -103,6 +111,24 @@ def test_phonemes_are_those_of_espeak_for_the_whole_text(language, text):
         *map(str.strip, unicodedata.normalize("NFD", whole.replace("?", "ʔ")).splitlines()),
         "",
     ]
+
+
+@needs_espeak
+@pytest.mark.parametrize("language", ["en-us", "en-GB", "no", "fr-fr", "es-mx", "cmn-latn-pinyin"])
+def test_piper_knows_each_voice_and_says_what_we_do(language):
+    from piper.phonemize_espeak import EspeakPhonemizer
+
+    word = "天" if language.startswith("cmn") else "motor"
+    (said,) = EspeakPhonemizer().phonemize(text_module.voice_of(language), word)
+    assert "".join(said) == read(word, language=language)
+
+
+@needs_espeak
+def test_chinese_characters_are_refused_where_espeak_would_misread_them():
+    for language in ("en-us", "ja", "zh"):
+        with pytest.raises(InputError, match="line 1: espeak-ng can't read '天'"):
+            read("天气", language=language)
+    assert read("天", language="cmn-latn-pinyin").startswith("thˈiɛ")
 
 
 def test_the_alphabet_has_all_that_piper_can_give():

@@ -65,6 +65,11 @@ def test_cuts_are_at_long_pauses_and_then_at_the_longest(tmp_path, name, rate, c
     np.testing.assert_allclose(found, [(60, 60.5), (64.52, 70.82), (71.42, 74.42)], atol=0.06)
 
 
+def test_padding_with_zeros_hides_no_pause():
+    padded = np.pad(reading(0.5, 3, 0.6, 3, 0.5, noise=0.01), 4 * 8000)
+    assert [span.is_broken for span in cut_samples(padded, 8000, 4)] == [False, False]
+
+
 @given(st.lists(st.floats(0.15, 7), min_size=2, max_size=12), st.floats(2, 30))
 @settings(deadline=None, max_examples=40)
 def test_each_sound_is_in_one_clip_and_no_clip_is_too_long(seconds, most):
@@ -78,9 +83,10 @@ def test_each_sound_is_in_one_clip_and_no_clip_is_too_long(seconds, most):
 
 def test_a_recording_becomes_a_corpus_that_a_second_call_leaves_alone(tmp_path, toy):
     soundfile.write(first := tmp_path / "one.wav", reading(1, 1, 1.5, 1, 60, 3.5, 1), 8000)
-    soundfile.write(second := tmp_path / "two.flac", reading(1, 1, 1.5, 1, 1.5, 4.2, 1), 8000)
+    soundfile.write(second := tmp_path / "two.flac", reading(1, 1, 1.5, 1, 1.5, 4.2, 1) / 20, 8000)
     command = ["transcribe", first, second, "--out", out := tmp_path / "corpus", "--max-seconds", 4, *toy]
-    assert "wrote 7 clips" in samestep(*command)
+    output = samestep(*command, "--language", "en-gb")
+    assert "wrote 7 clips" in output and output.rstrip().endswith("--language en-gb")
     rows = rows_of(out)
     assert [row["at"] for row in rows[:4]] == [
         "one.wav 0:00",
@@ -90,7 +96,10 @@ def test_a_recording_becomes_a_corpus_that_a_second_call_leaves_alone(tmp_path, 
     ]
     assert [row["doubt"] for row in rows[:5]] == ["", "", "few words for its length", "", ""]
     assert all("cut without a pause" in row["doubt"] for row in rows[5:])
-    np.testing.assert_allclose(soundfile.read(out / rows[1]["path"])[0], reading(0.12, 1, 0.12), atol=1e-3)
+    louder = reading(0.12, 1, 0.12) * 0.7 / 0.3
+    np.testing.assert_allclose(soundfile.read(out / rows[1]["path"])[0], louder, atol=0.02)
+    peaks = [np.abs(soundfile.read(out / row["path"])[0]).max() for row in rows]
+    assert peaks == pytest.approx([0.7] * 7, abs=0.02)
 
     table = out / "metadata.tsv"
     table.write_bytes(table.read_bytes().replace(b"de.", b"ed.", 1))

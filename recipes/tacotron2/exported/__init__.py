@@ -14,6 +14,7 @@ from torch.nn import functional
 from common.runtime import InputError, RunFailed
 from common.serving.onnx import exported
 from common.speech import Vocoding
+from common.speech.text import voice_of
 from common.speech.vocoder import Vocoder
 from recipes.tacotron2.model import DurationModel, load_voice
 from recipes.tacotron2.model.voice import END, FIRST_LETTER, PAUSE_SECONDS, Card, collate
@@ -95,7 +96,7 @@ def _piper_config(card: Card) -> dict[str, Any]:
     ids.setdefault("\u02b2", [])  # Piper's espeak-ng writes this glide between vowels, unlike older ones.
     return {
         "audio": {"sample_rate": card.audio.sample_rate},
-        "espeak": {"voice": card.language},
+        "espeak": {"voice": voice_of(card.language) if card.text == "phonemes" else card.language},
         "phoneme_type": "espeak" if card.text == "phonemes" else "text",
         # Piper's marks for the start, between symbols and for the end. Our models have only the last.
         "phoneme_id_map": capitals | ids | {"^": [], "_": [], "$": [END]},

@@ -4,7 +4,7 @@
 python predict.py "Good morning." morning.wav [SPEAKER] [--pace 1.2]
 ```
 
-A voice of letters needs its numbers written out. Piper plays `model.onnx` too.
+Write out money, dates and units, and for a voice of letters all numbers. Piper plays `model.onnx` too.
 """
 
 import argparse
