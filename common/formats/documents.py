@@ -354,12 +354,9 @@ def as_messages(cell: Any) -> list[Message]:
         content = message.pop("value", message.get("content"))
         if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
             content = "".join(_as_text(part["text"]) for part in content)
-        if (
-            not (content := _as_text(content)).strip()
-            and role == "assistant"
-            and not message.get("tool_calls")
-        ):
-            raise ValueError("an answer is empty")
+        content = _as_text(content)
+        if role in ("user", "assistant") and not (content.strip() or message.get("tool_calls")):
+            raise ValueError(f"{'a question' if role == 'user' else 'an answer'} is empty")
         messages.append(message | {"role": role, "content": content})
     return messages
 

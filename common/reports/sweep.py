@@ -267,9 +267,9 @@ class Sweep:
             section(
                 Listing("The settings that differ", ["runs", "seeds", "settings"], settings), is_wide=True
             ),
-            *map(section, more),
             element("h2", "By step"),
             draw_loss(losses),
+            *map(section, more),
             draw_grid(others),
         ]
         write_page(path, f"{sum(len(group.runs) for group in self.groups)} runs", parts)

@@ -218,6 +218,7 @@ def test_a_template_gets_one_day_for_ever_and_one_that_loses_text_is_refused():
     [
         (chat("Only a question"), "no answer"),
         (chat("a", " "), "an answer is empty"),
+        (chat(None, "b"), "a question is empty"),
         ([{"role": "narrator", "content": "a"}], "'narrator' is none of"),
         ("text", "not valid JSON"),
         ([*chat("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}], "no place for tools"),
