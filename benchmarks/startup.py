@@ -14,7 +14,7 @@ from common.cli import rank
 
 ROUNDS = 3
 DATA = {
-    "mnist": ["image/tiny-fashion-png"],
+    "mnist": ["mnist/mnist-5k-csv/mnist_5k.csv.gz"],
     "bert": ["text/glue/SST-2"],
     "imagenet": ["image/imagenette-224"],
     "translation": ["translation/multi30k", "--src", "en", "--tgt", "de"],
