@@ -14,7 +14,7 @@ from common.cli import rank
 
 ROUNDS = 3
 DATA = {
-    "mnist": ["mnist/mnist-5k-csv/mnist_5k.csv.gz"],
+    "mnist": [],
     "bert": ["text/glue/SST-2"],
     "imagenet": ["image/imagenette-224"],
     "translation": ["translation/multi30k", "--src", "en", "--tgt", "de"],
@@ -30,8 +30,9 @@ def main(data: Path) -> None:
             subprocess.run([sys.executable, "-m", "common.cli", *words], check=True, capture_output=True)
             times.append(time.perf_counter() - began)
         print(f"samestep {' '.join(words)}: {statistics.median(times):.2f} s")
-    for recipe, (place, *flags) in DATA.items():
-        words = ["train", recipe, "--preset=laptop", "--device=cpu", f"--data={data / place}", *flags]
+    for recipe, given in DATA.items():
+        flags = [f"--data={data / given[0]}", *given[1:]] if given else []
+        words = ["train", recipe, "--preset=laptop", "--device=cpu", *flags]
         # The first run builds the caches.
         importing, starting = map(
             statistics.median, zip(*[_run(words) for _ in range(1 + ROUNDS)][1:], strict=True)
