@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import fmean, median_low
@@ -53,13 +53,18 @@ def rank_mislabelled(runs: Sequence[Path], out: Path) -> Listing | None:
     return Listing(title, columns[1:], shown)
 
 
-def _held_out(runs: Sequence[Path]) -> Iterator[Row]:
+def predictions_of(runs: Iterable[Path]) -> Iterator[Row]:
+    """The scored rows of each run's first set, which is its validation set if it has one."""
     for path in filter(Path.exists, (run / "predictions.jsonl" for run in runs)):
         with path.open("rb") as file:
-            for row in map(json.loads, file):
-                # A loss that is not finite has been written as null.
-                if row.keys() >= {"id", "label", "prediction"} and row.get("loss") is not None:
-                    yield row
+            yield from map(json.loads, file)
+
+
+def _held_out(runs: Sequence[Path]) -> Iterator[Row]:
+    for row in predictions_of(runs):
+        # A loss that is not finite has been written as null.
+        if row.keys() >= {"id", "label", "prediction"} and row.get("loss") is not None:
+            yield row
 
 
 def _answer(row: Row) -> str:

@@ -11,6 +11,7 @@ from statistics import fmean, stdev
 from typing import Any, TypeVar
 
 from common.files.digest import digest_value
+from common.reports.mislabelled import predictions_of
 from common.reports.page import Listing, as_text, element, section, write_page
 from common.reports.run_report import LOSS, draw_grid, draw_loss, read_curves
 from common.runtime.errors import InputError, suggest
@@ -73,12 +74,6 @@ class Run:
     def validated(self) -> float | None:
         """The score that chose best/."""
         return (self.results.get("best") or {}).get(self.results.get("metric"))
-
-    def scored_ids(self) -> Iterator[str]:
-        """Of the validation rows, in a recipe whose predictions have ids."""
-        if (path := self.folder / "predictions.jsonl").exists():
-            with path.open("rb") as file:
-                yield from (str(row["id"]) for row in map(json.loads, file) if "id" in row)
 
     @property
     def ends_at_its_best(self) -> bool:
@@ -282,7 +277,8 @@ def _shared_metric(contenders: Sequence[list[Run]]) -> str | None:
         for folds in contenders
     }
     if len({run.content for folds in contenders for run in folds}) > 1:
-        ids = (sorted(each for run in folds for each in run.scored_ids()) for folds in contenders)
+        scored = (predictions_of(run.folder for run in folds) for folds in contenders)
+        ids = (sorted(str(row["id"]) for row in rows if "id" in row) for rows in scored)
         if len({digest_value(each) for each in ids if each}) > 1:
             return None
     return yardsticks.pop()[0] if len(yardsticks) == 1 else None
