@@ -36,9 +36,8 @@ from common.files import (
 )
 from common.files.options import matches
 from common.files.text import stream_text
+from common.formats.chats import Message, as_text, chat_of, is_trained, parsed
 from common.runtime import InputError, counted
-
-Message = dict[str, Any]
 
 _SYSTEM = Field("system", ["system system_prompt"], required=False, may_be_empty=True)
 _FIELDS = {
@@ -57,8 +56,6 @@ _FIELDS = {
 }
 # Beside a prompt and its answer, these change what the answer means, or say that it is a bad one.
 _TELLING = ("instruction", "question", "choices", "options", "history", "label")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_infos?|dataset_dict)(\..*)?")
 
 _TAKE_ALL = "Where some files are named for training, only --take-split all takes the others."
@@ -279,16 +276,16 @@ def read_passages(
             where, values = f"{row.table.path.name}, {row.table.unit} {row.line}", row.values
             try:
                 if kind != "text":
-                    chat = _chat_of(values)
+                    chat = chat_of(values)
                     if not (to_predict or any(map(is_trained, chat[1:]))):
                         raise ValueError("the chat has no answer of the assistant's")
                     yield Passage(
-                        where, messages=chat, tools=_parsed(values.get("tools")) or None, line=row.line
+                        where, messages=chat, tools=parsed(values.get("tools")) or None, line=row.line
                     )
                 elif values["text"] is None and not to_predict:
                     empty.add("no text", where)
                 else:
-                    yield Passage(where, _as_text(values["text"]), line=row.line)
+                    yield Passage(where, as_text(values["text"]), line=row.line)
             except ValueError as fault:
                 rows.reject(row, str(fault))
 
@@ -319,65 +316,6 @@ def _refuse_telling_columns(rows: Rows) -> None:
             f" it into the prompts or `messages`, or to do without it, give --prompt-column"
             f" {shlex.quote(chosen['prompt'][0])}."
         )
-
-
-def _chat_of(row: dict[str, Any]) -> list[Message]:
-    """A prompt or a completion is a text or a list of messages. Alpaca's `input` follows its instruction."""
-
-    def turns(role: str, cell: Any, more: str | None = None) -> list[Message]:
-        if isinstance(cell, list):
-            return as_messages(cell)
-        return [{"role": role, "content": "\n\n".join(filter(None, [_as_text(cell).strip(), more]))}]
-
-    if "messages" in row:
-        chat = as_messages(row["messages"])
-    else:
-        chat = turns("assistant", row["completion"]) if "completion" in row else []
-        # In tables of preferences, a completion is often the whole chat.
-        if not chat or chat[0]["role"] not in ("system", "user"):
-            asked = turns("user", row["prompt"], row["context"])
-            chat = [each | {"weight": 0} if is_trained(each) else each for each in asked] + chat
-    return turns("system", row["system"]) + chat if row["system"] and chat[0]["role"] != "system" else chat
-
-
-def as_messages(cell: Any) -> list[Message]:
-    """From OpenAI's or ShareGPT's form. Raises a ValueError that says what is wrong."""
-    if not (isinstance(given := _parsed(cell), list) and given and all(isinstance(m, dict) for m in given)):
-        raise ValueError("the messages are no list of objects with `role` and `content`")
-    messages = []
-    for each in given:
-        # Parquet gives every message the keys that any has.
-        message = {key: value for key, value in each.items() if value is not None}
-        role = str(message.pop("from", message.get("role"))).lower()
-        if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-            raise ValueError(f"the role {role!r:.30} is none of {', '.join([*_KNOWN_ROLES, *_ROLES])}")
-        content = message.pop("value", message.get("content"))
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-            content = "".join(_as_text(part["text"]) for part in content)
-        content = _as_text(content)
-        if role in ("user", "assistant") and not (content.strip() or message.get("tool_calls")):
-            raise ValueError(f"{'a question' if role == 'user' else 'an answer'} is empty")
-        messages.append(message | {"role": role, "content": content})
-    return messages
-
-
-def is_trained(message: Message) -> bool:
-    """A `weight` of 0 marks an answer that is only context, as in OpenAI's files."""
-    return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def _parsed(cell: Any) -> Any:
-    """CSV holds a list as JSON."""
-    try:
-        return json.loads(cell) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError):
-        raise ValueError("the messages or tools are not valid JSON. From pandas, save with to_json") from None
-
-
-def _as_text(cell: Any) -> str:
-    if isinstance(cell, list | dict | bytes):
-        raise ValueError("a text is not a string")
-    return "" if cell is None else str(cell)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.formats.documents import Message, is_trained
+from common.formats.chats import Message, is_trained
 from common.runtime import InputError
 
 PLAIN_TEMPLATE = (

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from common.files import account, read_lines
-from common.formats.documents import Passage, as_messages, read_passages
+from common.formats.chats import as_messages
+from common.formats.documents import Passage, read_passages
 from common.formats.packed_documents import open_documents
 from common.runtime import InputError
 from common.settings import Machine
